@@ -17,7 +17,9 @@ test-cluster: install
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	rm -rf build/typed && mkdir -p build/typed/sweep
+	ln -s "$(CURDIR)"/sweep/[!_]* "$(CURDIR)"/sweep/_*.py "$(CURDIR)"/kernels "$(CURDIR)"/analyses build/typed/sweep
+	cd build/typed && "$(abspath $(BIN))"/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache sweep
 
 bench: install
 	$(BIN)/python -m benchmarks

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from analyses import figures
-from analyses.budgets import NORMS, Progress, customary_l2
-from analyses.exhibit import Exhibit
-from analyses.labels import readable
+from sweep.analyses import figures
+from sweep.analyses.budgets import NORMS, Progress, customary_l2
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.labels import readable
 
 _NORM_NAMES = {"l2": "L2", "linf": "L∞"}
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from analyses.labels import GROUP
-from analyses.rates import ATTACKED, UNDEFENDED
+from sweep.analyses.labels import GROUP
+from sweep.analyses.rates import ATTACKED, UNDEFENDED
 
 NORMS = ("l2", "linf")
 _POINTS_PER_DECADE = 12

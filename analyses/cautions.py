@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 import polars as pl
 from scipy.special import bdtr
 
-from analyses.labels import labelled
-from analyses.rates import ATTACKED, EPS_LEVELS, UNDEFENDED
+from sweep.analyses.labels import labelled
+from sweep.analyses.rates import ATTACKED, EPS_LEVELS, UNDEFENDED
 from sweep.store.parts import scan
 from sweep.store.reader import Store
 

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from analyses.rates import ATTACKED, UNDEFENDED
-from analyses.style import legend_below, look, panels, series_name, wrapped
+from sweep.analyses.rates import ATTACKED, UNDEFENDED
+from sweep.analyses.style import legend_below, look, panels, series_name, wrapped
 
 DrawLine = Callable[[Axes, pl.DataFrame, dict[str, Any]], tuple[Line2D, float]]  # gives the line, and its last value
 

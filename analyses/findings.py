@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from analyses.exhibit import Exhibit
+from sweep.analyses.exhibit import Exhibit
 
 LEAST_IMAGES = 10
 

@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 from matplotlib.figure import Figure
 
-from analyses.labels import GROUP
-from analyses.rates import ATTACKED, UNDEFENDED
-from analyses.style import WIDTH, wrapped
+from sweep.analyses.labels import GROUP
+from sweep.analyses.rates import ATTACKED, UNDEFENDED
+from sweep.analyses.style import WIDTH, wrapped
 
 MOST_EXAMPLES = 12
 RULE = (

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from scipy import stats
 
-from analyses.rates import ATTACKED, success_columns
+from sweep.analyses.rates import ATTACKED, success_columns
 
 _RESAMPLES = 1000
 _PERMUTATIONS = 5040  # all of them, up to 7 models

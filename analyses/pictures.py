@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from analyses.style import WIDTH, wrapped
+from sweep.analyses.style import WIDTH, wrapped
 
 
 @dataclass(frozen=True)

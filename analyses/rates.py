@@ -4,7 +4,7 @@ from statistics import NormalDist
 
 import polars as pl
 
-from analyses.labels import GROUP
+from sweep.analyses.labels import GROUP
 
 _Z = NormalDist().inv_cdf(0.975)
 ATTACKED = pl.col("status") == "ok"

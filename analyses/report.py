@@ -9,12 +9,12 @@ from typing import Any
 import jinja2
 import matplotlib
 
-from analyses.budget_sections import Distances
-from analyses.cautions import cautions
-from analyses.exhibit import Exhibit
-from analyses.formats import is_numeric, to_csv, to_display, to_latex
-from analyses.sections import exhibits, notices
-from analyses.style import RC
+from sweep.analyses.budget_sections import Distances
+from sweep.analyses.cautions import cautions
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.formats import is_numeric, to_csv, to_display, to_latex
+from sweep.analyses.sections import exhibits, notices
+from sweep.analyses.style import RC
 from sweep.store.folder import Folder
 from sweep.store.reader import Store
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import polars as pl
 
-from analyses import beyond, figures, gallery, paper1, paper2, rates, worst_case
-from analyses.budget_sections import Distances, budget_exhibits
-from analyses.exhibit import Exhibit
-from analyses.labels import labelled
-from analyses.paper1.evidence import Evidence
+from sweep.analyses import beyond, figures, gallery, paper1, paper2, rates, worst_case
+from sweep.analyses.budget_sections import Distances, budget_exhibits
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.labels import labelled
+from sweep.analyses.paper1.evidence import Evidence
 from sweep.store.reader import Store
 
 

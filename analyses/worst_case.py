@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from analyses.exhibit import Exhibit
-from analyses.rates import ATTACKED, EPS_LEVELS, wilson
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.rates import ATTACKED, EPS_LEVELS, wilson
 from sweep.settings import whole_levels
 
 _USUAL_LEVELS = 8

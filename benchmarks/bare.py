@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.stopwatch import rate_of
 from benchmarks.workloads import Workload
-from kernels.execution import Forward
-from kernels.onnx_backend import onnx_forward
+from sweep.kernels.execution import Forward
+from sweep.kernels.onnx_backend import onnx_forward
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from art.defences import preprocessor
 from benchmarks.ours import run_sweep
 from benchmarks.stopwatch import rate_of
 from benchmarks.workloads import Workload
-from kernels.execution import torch_threads
 from sweep.defenses import DEFENSES
+from sweep.kernels.execution import torch_threads
 
 HEADER = "model", "defense", "images/s", "ART", "adaptive square, of undefended", "oblivious BIM", "adaptive BIM"
 _ART = {

@@ -12,11 +12,11 @@ import torch
 import torchvision
 
 from benchmarks.stopwatch import HARD, peer_rate
-from kernels.execution import Runner
 from sweep.attacks import ATTACKS
 from sweep.attacks.base import Feedback
 from sweep.engine.batcher import Batcher
 from sweep.engine.messages import AttackTask, Goal
+from sweep.kernels.execution import Runner
 from sweep.models.cifar_resnet import small_resnet
 
 HEADER = "device", "model", "attack", "back end", "cells", "queries/s", "bare", "of bare", "peers", "× the fastest"

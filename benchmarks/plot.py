@@ -6,7 +6,7 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from analyses.style import RC, look
+from sweep.analyses.style import RC, look
 
 _DOCS = Path(__file__).parents[1] / "docs"
 _ROW = r"^\| (\w+) \| (\w+) \| (\d+) \| [\d,]+ \| [^|]+ \| ([\d.]+) \(([\d.]+) to ([\d.]+)\)"

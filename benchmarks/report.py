@@ -13,12 +13,12 @@ import torch
 from torch import nn
 
 import sweep
-from analyses.paper1.published import PAIRS
 from benchmarks.ours import timed_command
-from kernels.execution import Runner
+from sweep.analyses.paper1.published import PAIRS
 from sweep.engine import judge, prober, worker
 from sweep.engine.messages import Failure, Measured, ProbeTask, Verdict
 from sweep.job.load import load_job
+from sweep.kernels.execution import Runner
 from sweep.models.architecture import Architecture
 from sweep.models.zoo import ZOO
 from sweep.store.parts import scan

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from kernels.transfer import beside
+from sweep.kernels.transfer import beside
 
 
 def shifted(images: torch.Tensor, padding: int, corners: np.ndarray, mirrored: np.ndarray) -> torch.Tensor:

@@ -27,7 +27,7 @@ class Brood:
 
 def breed(population: torch.Tensor, clean: torch.Tensor, brood: Brood) -> torch.Tensor:
     if population.is_cuda:
-        from kernels.evolve_triton import breed_triton
+        from sweep.kernels.evolve_triton import breed_triton
 
         return breed_triton(population, clean, brood)
     return torch.from_numpy(_breed_cpu(population.numpy(), clean.numpy(), brood))

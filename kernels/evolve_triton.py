@@ -1,12 +1,12 @@
-"""`kernels.evolve.breed` on a GPU: one launch marks the drawn positions, and one writes every child."""
+"""`sweep.kernels.evolve.breed` on a GPU: one launch marks the drawn positions, and one writes every child."""
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from kernels.evolve import MUTATIONS, Brood
-from kernels.transfer import beside
+from sweep.kernels.evolve import MUTATIONS, Brood
+from sweep.kernels.transfer import beside
 
 BLOCK = 1024
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from kernels.cuda_graphs import GraphedForward
-from kernels.folding import folded
-from kernels.frozen_convolution import with_frozen_convolutions
+from sweep.kernels.cuda_graphs import GraphedForward
+from sweep.kernels.folding import folded
+from sweep.kernels.frozen_convolution import with_frozen_convolutions
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
@@ -130,7 +130,7 @@ class Runner:
             yield "cuda-graph-folded", lambda: GraphedForward(folded(self.network))
             yield "cuda-graph", lambda: GraphedForward(self.network)
         else:
-            from kernels.onnx_backend import onnx_forward
+            from sweep.kernels.onnx_backend import onnx_forward
 
             yield "onnxruntime", partial(onnx_forward, self.network, self._sample[:2], self._exported)
         yield "torch-folded", partial(folded, self.network)

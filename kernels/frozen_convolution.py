@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.grad import conv2d_input
 
-from kernels.folding import folded
+from sweep.kernels.folding import folded
 
 _LAYOUT = torch.channels_last
 

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from kernels.draws import GOLDEN_RATIO, MIXING_ROUNDS
-from kernels.transfer import beside
+from sweep.kernels.draws import GOLDEN_RATIO, MIXING_ROUNDS
+from sweep.kernels.transfer import beside
 
 _EVERY_BYTE = 0x0101010101010101
 

@@ -5,9 +5,9 @@ import torch
 
 
 def offsets_to_input(population: torch.Tensor, clean: torch.Tensor, cell: np.ndarray, slot: np.ndarray) -> torch.Tensor:
-    """The [0, 1] images of the chosen individuals of a population (see `kernels.evolve`)."""
+    """The [0, 1] images of the chosen individuals of a population (see `sweep.kernels.evolve`)."""
     if population.is_cuda:
-        from kernels.offsets_triton import offsets_to_input_triton
+        from sweep.kernels.offsets_triton import offsets_to_input_triton
 
         return offsets_to_input_triton(population, clean, cell, slot)
     # NumPy, because torch's worker threads would spin against ONNX Runtime's.

@@ -1,11 +1,11 @@
-"""`kernels.offsets.offsets_to_input` on a GPU."""
+"""`sweep.kernels.offsets.offsets_to_input` on a GPU."""
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from kernels.transfer import beside
+from sweep.kernels.transfer import beside
 
 BLOCK = 1024
 

@@ -8,7 +8,7 @@ def sign_step(
 ) -> torch.Tensor:
     """Images are floats in 0..255, where whole steps stay exact. `step` and `bound` have one value per cell."""
     if levels.is_cuda:
-        from kernels.sign_step_triton import sign_step_triton
+        from sweep.kernels.sign_step_triton import sign_step_triton
 
         return sign_step_triton(levels, gradient, clean, step, bound)
     step, bound, base = step.view(-1, 1, 1, 1), bound.view(-1, 1, 1, 1), clean.to(torch.float32, copy=True)

@@ -1,4 +1,4 @@
-"""`kernels.sign_step.sign_step` on a GPU."""
+"""`sweep.kernels.sign_step.sign_step` on a GPU."""
 
 import torch
 import triton

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sweep.driver.fleet import PATIENCE_SECONDS, Fleet
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
     from sweep.store.reader import Store
 
 __all__ = ["InputError", "open", "run"]
+
+# A wheel has kernels/, analyses/ and jobs/ inside this package. In a checkout they lie beside it.
+if not (Path(__file__).parent / "kernels").is_dir():
+    __path__.append(str(Path(__file__).parents[1]))
 
 
 def run(

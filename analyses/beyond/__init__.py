@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from analyses.beyond import detector, layers, own_probes, planes
-from analyses.exhibit import Exhibit
-from analyses.paper1.evidence import Evidence
+from sweep.analyses.beyond import detector, layers, own_probes, planes
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.paper1.evidence import Evidence
 
 
 def exhibits(evidence: Evidence) -> Iterator[Exhibit]:

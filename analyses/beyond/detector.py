@@ -7,10 +7,10 @@ import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from analyses.exhibit import Exhibit
-from analyses.paper1.evidence import Evidence
-from analyses.rates import wilson
-from analyses.style import WIDTH, legend_below, look
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.paper1.evidence import Evidence
+from sweep.analyses.rates import wilson
+from sweep.analyses.style import WIDTH, legend_below, look
 
 
 def roc(adversarial: np.ndarray, clean: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -6,9 +6,9 @@ import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from analyses.exhibit import Exhibit
-from analyses.paper1.evidence import SPREAD, Evidence, images
-from analyses.style import legend_below, look, panels
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.paper1.evidence import SPREAD, Evidence, images
+from sweep.analyses.style import legend_below, look, panels
 
 
 def exhibits(evidence: Evidence) -> Iterator[Exhibit]:

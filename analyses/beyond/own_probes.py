@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from analyses.exhibit import Exhibit
-from analyses.paper1.drawing import curves, summarised
-from analyses.paper1.evidence import CLEAN, SPREAD, Evidence, images
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.paper1.drawing import curves, summarised
+from sweep.analyses.paper1.evidence import CLEAN, SPREAD, Evidence, images
 
 
 def exhibits(evidence: Evidence) -> Iterator[Exhibit]:

@@ -10,9 +10,9 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from analyses.exhibit import Exhibit
-from analyses.paper1.evidence import Evidence
-from analyses.style import WIDTH, wrapped
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.paper1.evidence import Evidence
+from sweep.analyses.style import WIDTH, wrapped
 
 _MOST_MAPS = 6
 _REGIONS = {

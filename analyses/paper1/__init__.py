@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from analyses.exhibit import Exhibit
-from analyses.findings import as_exhibits
-from analyses.paper1 import activations, bands, boost, heatmaps, noise, regions, successes, transfer
-from analyses.paper1.evidence import Evidence
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import as_exhibits
+from sweep.analyses.paper1 import activations, bands, boost, heatmaps, noise, regions, successes, transfer
+from sweep.analyses.paper1.evidence import Evidence
 
 _SECTIONS = successes, regions, noise, bands, transfer, heatmaps, boost, activations
 

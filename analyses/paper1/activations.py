@@ -3,10 +3,10 @@
 import numpy as np
 import polars as pl
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Findings, Missing, beside_paper, for_each_attack
-from analyses.paper1 import published
-from analyses.paper1.evidence import Evidence, add_probe, bim_above_ea, images, without_texture_models
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Findings, Missing, beside_paper, for_each_attack
+from sweep.analyses.paper1 import published
+from sweep.analyses.paper1.evidence import Evidence, add_probe, bim_above_ea, images, without_texture_models
 
 _NAMES = "attack_id", "model", "observer", "series", "source", "observer_source", "method"
 _PAPER_KEYS = "source", "observer_source", "method", "side", "sign"

@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Findings, Missing, for_each_attack
-from analyses.paper1.drawing import P_LABEL, P_TARGET, curves, summarised, tile_panel
-from analyses.paper1.evidence import (
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Findings, Missing, for_each_attack
+from sweep.analyses.paper1.drawing import P_LABEL, P_TARGET, curves, summarised, tile_panel
+from sweep.analyses.paper1.evidence import (
     EXAMPLE_RULE,
     SPREAD,
     Evidence,

@@ -6,8 +6,8 @@ import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from analyses.paper1.evidence import CLEAN
-from analyses.style import WIDTH, legend_below, look, wrapped
+from sweep.analyses.paper1.evidence import CLEAN
+from sweep.analyses.style import WIDTH, legend_below, look, wrapped
 
 P_LABEL, P_TARGET = "Probability of the label", "Probability of the target"
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from analyses.findings import Claim
-from analyses.labels import labelled
-from analyses.paper1.published import TEXTURE_TRIO
-from analyses.rates import UNDEFENDED
-from analyses.style import series_name
+from sweep.analyses.findings import Claim
+from sweep.analyses.labels import labelled
+from sweep.analyses.paper1.published import TEXTURE_TRIO
+from sweep.analyses.rates import UNDEFENDED
+from sweep.analyses.style import series_name
 from sweep.store.reader import Store
 
 CLEAN = "clean"

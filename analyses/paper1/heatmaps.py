@@ -4,10 +4,10 @@ import numpy as np
 import polars as pl
 from matplotlib.figure import Figure
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Findings, Missing, for_each_attack
-from analyses.paper1.evidence import COMBINATION, EXAMPLE_RULE, Evidence, add_probe, examples, named
-from analyses.pictures import Picture, pictures
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Findings, Missing, for_each_attack
+from sweep.analyses.paper1.evidence import COMBINATION, EXAMPLE_RULE, Evidence, add_probe, examples, named
+from sweep.analyses.pictures import Picture, pictures
 
 _LABEL, _TARGET = pl.col("logit_label"), pl.col("logit_target")
 TEXTURE_MAPS = {

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Findings, Missing, for_each_attack
-from analyses.paper1 import published, spectra
-from analyses.paper1.drawing import curves, summarised
-from analyses.paper1.evidence import EXAMPLE_RULE, SPREAD, Evidence, examples, named
-from analyses.pictures import Picture, pictures
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Findings, Missing, for_each_attack
+from sweep.analyses.paper1 import published, spectra
+from sweep.analyses.paper1.drawing import curves, summarised
+from sweep.analyses.paper1.evidence import EXAMPLE_RULE, SPREAD, Evidence, examples, named
+from sweep.analyses.pictures import Picture, pictures
 
 _MOST_IMAGES = 500
 _LAGS_SHOWN = 16

@@ -2,11 +2,11 @@
 
 import polars as pl
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Findings, Missing, beside_paper, for_each_attack
-from analyses.paper1 import published
-from analyses.paper1.drawing import P_LABEL, P_TARGET, curves, summarised
-from analyses.paper1.evidence import (
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Findings, Missing, beside_paper, for_each_attack
+from sweep.analyses.paper1 import published
+from sweep.analyses.paper1.drawing import P_LABEL, P_TARGET, curves, summarised
+from sweep.analyses.paper1.evidence import (
     CLEAN,
     EXAMPLE_RULE,
     SPREAD,

@@ -3,12 +3,12 @@
 import polars as pl
 from matplotlib.figure import Figure
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Findings, Missing
-from analyses.paper1 import published
-from analyses.paper1.evidence import COMBINATION, EXAMPLE_RULE, Evidence, examples
-from analyses.pictures import Picture, mosaic, pictures
-from analyses.style import WIDTH
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Findings, Missing
+from sweep.analyses.paper1 import published
+from sweep.analyses.paper1.evidence import COMBINATION, EXAMPLE_RULE, Evidence, examples
+from sweep.analyses.pictures import Picture, mosaic, pictures
+from sweep.analyses.style import WIDTH
 
 _MOST_PAIRS, _MOST_ANCESTORS, _MOST_COLUMNS = 20, 100, 6
 

@@ -5,11 +5,11 @@ import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Claim, Findings, Missing, beside_paper, for_each_attack
-from analyses.paper1 import published
-from analyses.paper1.evidence import Evidence, add_probe, bim_above_ea, images, without_texture_models
-from analyses.style import WIDTH, wrapped
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Claim, Findings, Missing, beside_paper, for_each_attack
+from sweep.analyses.paper1 import published
+from sweep.analyses.paper1.evidence import Evidence, add_probe, bim_above_ea, images, without_texture_models
+from sweep.analyses.style import WIDTH, wrapped
 
 _CHANGES = {f"{side}_change": pl.col(f"p_{side}") - pl.col(f"clean_p_{side}") for side in ("label", "target")}
 

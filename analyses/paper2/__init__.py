@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from analyses.exhibit import Exhibit
-from analyses.findings import as_exhibits
-from analyses.paper2 import accuracy, comparisons, complexity, datasets, defenses, diversity, hardening
-from analyses.paper2.evidence import Evidence
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import as_exhibits
+from sweep.analyses.paper2 import accuracy, comparisons, complexity, datasets, defenses, diversity, hardening
+from sweep.analyses.paper2.evidence import Evidence
 from sweep.store.reader import Store
 
 _SECTIONS = accuracy, complexity, diversity, datasets, defenses, hardening, comparisons

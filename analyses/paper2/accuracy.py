@@ -2,11 +2,11 @@
 
 import polars as pl
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Findings, Missing, beside_paper
-from analyses.paper2 import published
-from analyses.paper2.evidence import ADD_DEPTHS, TRAITS, Evidence, with_depths
-from analyses.rates import UNDEFENDED, wilson
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Findings, Missing, beside_paper
+from sweep.analyses.paper2 import published
+from sweep.analyses.paper2.evidence import ADD_DEPTHS, TRAITS, Evidence, with_depths
+from sweep.analyses.rates import UNDEFENDED, wilson
 
 
 def findings(evidence: Evidence) -> Findings:

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Findings, Missing
-from analyses.inference import by_image_and_model, holm, paired_differences, rank_correlation
-from analyses.paper2.evidence import MINIMISES, USES_GRADIENTS, Evidence
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Findings, Missing
+from sweep.analyses.inference import by_image_and_model, holm, paired_differences, rank_correlation
+from sweep.analyses.paper2.evidence import MINIMISES, USES_GRADIENTS, Evidence
 
 _MEASURES = (
     "Robustness is the noise rate for an attack that minimises it, the queries for a bounded black-box attack, and the "

@@ -3,11 +3,11 @@
 import numpy as np
 import polars as pl
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Findings, Missing, for_each_attack
-from analyses.gallery import stretched_noise
-from analyses.paper2.drawing import chart, noise_of_each_attack, points
-from analyses.paper2.evidence import (
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Findings, Missing, for_each_attack
+from sweep.analyses.gallery import stretched_noise
+from sweep.analyses.paper2.drawing import chart, noise_of_each_attack, points
+from sweep.analyses.paper2.evidence import (
     ADD_DEPTHS,
     ADD_MINIMISER,
     MINIMISES,
@@ -21,7 +21,7 @@ from analyses.paper2.evidence import (
     origin,
     with_depths,
 )
-from analyses.pictures import Picture, pictures
+from sweep.analyses.pictures import Picture, pictures
 
 _KEYS = "dataset", "family", "depth", "model", "series"
 _BY_DEPTH = {"panel": "family", "x": "depth", "line": "series"}

@@ -2,14 +2,14 @@
 
 import polars as pl
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Findings, Missing, for_each_attack
-from analyses.gallery import stretched_noise
-from analyses.inference import estimates
-from analyses.paper2.drawing import chart, points
-from analyses.paper2.evidence import Evidence, one_job_a_dataset, origin
-from analyses.pictures import Picture, pictures
-from analyses.rates import ATTACKED, UNDEFENDED
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Findings, Missing, for_each_attack
+from sweep.analyses.gallery import stretched_noise
+from sweep.analyses.inference import estimates
+from sweep.analyses.paper2.drawing import chart, points
+from sweep.analyses.paper2.evidence import Evidence, one_job_a_dataset, origin
+from sweep.analyses.pictures import Picture, pictures
+from sweep.analyses.rates import ATTACKED, UNDEFENDED
 
 _MOST_DEFENSES_SHOWN = 4
 _IS_SQUEEZING = pl.col("defense").str.starts_with("bit_squeeze")

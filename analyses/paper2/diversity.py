@@ -2,11 +2,11 @@
 
 import polars as pl
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Findings, Missing, beside_paper, for_each_attack
-from analyses.paper2 import published
-from analyses.paper2.drawing import chart, noise_of_each_attack, points
-from analyses.paper2.evidence import (
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Findings, Missing, beside_paper, for_each_attack
+from sweep.analyses.paper2 import published
+from sweep.analyses.paper2.drawing import chart, noise_of_each_attack, points
+from sweep.analyses.paper2.evidence import (
     ADD_MINIMISER,
     MINIMISES,
     SPREAD,

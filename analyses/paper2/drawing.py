@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from analyses.style import WIDTH, legend_below, look, wrapped
+from sweep.analyses.style import WIDTH, legend_below, look, wrapped
 
 _MOST_COLUMNS = 4
 

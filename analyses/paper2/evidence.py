@@ -2,10 +2,10 @@
 
 import polars as pl
 
-from analyses.inference import estimates
-from analyses.labels import labelled
-from analyses.rates import ATTACKED, UNDEFENDED
-from analyses.style import series_name
+from sweep.analyses.inference import estimates
+from sweep.analyses.labels import labelled
+from sweep.analyses.rates import ATTACKED, UNDEFENDED
+from sweep.analyses.style import series_name
 from sweep.store.reader import Store
 
 TRAITS = "source", "family", "group", "depth", "parameters"

@@ -4,13 +4,13 @@ import polars as pl
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from analyses.exhibit import Exhibit
-from analyses.findings import Findings, Missing, for_each_attack
-from analyses.inference import estimates
-from analyses.labels import defense_labels
-from analyses.paper2.defenses import of_successes
-from analyses.paper2.drawing import chart, points
-from analyses.paper2.evidence import (
+from sweep.analyses.exhibit import Exhibit
+from sweep.analyses.findings import Findings, Missing, for_each_attack
+from sweep.analyses.inference import estimates
+from sweep.analyses.labels import defense_labels
+from sweep.analyses.paper2.defenses import of_successes
+from sweep.analyses.paper2.drawing import chart, points
+from sweep.analyses.paper2.evidence import (
     ADD_DEPTHS,
     Evidence,
     ends_of_families,
@@ -19,9 +19,9 @@ from analyses.paper2.evidence import (
     origin,
     with_depths,
 )
-from analyses.rates import ATTACKED, UNDEFENDED, success_columns
-from analyses.rates import of_successes as median_of_successes
-from analyses.style import WIDTH, legend_below, look
+from sweep.analyses.rates import ATTACKED, UNDEFENDED, success_columns
+from sweep.analyses.rates import of_successes as median_of_successes
+from sweep.analyses.style import WIDTH, legend_below, look
 
 _IS_DERIVED = pl.col("derived_model_id").is_not_null()
 _KEYS = "dataset", "family", "depth", "model", "series", "method", "defense"

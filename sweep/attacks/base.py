@@ -13,9 +13,9 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 import torch
 
-from kernels.draws import Draws
 from sweep.attacks.limits import AttackSettings
 from sweep.engine.rows import Rows
+from sweep.kernels.draws import Draws
 
 
 class Feedback(Enum):

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kernels.sign_step import sign_step
-from kernels.transfer import beside, take
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.limits import BoundedSettings
 from sweep.engine.rows import Rows
 from sweep.errors import InputError
+from sweep.kernels.sign_step import sign_step
+from sweep.kernels.transfer import beside, take
 from sweep.settings import LARGEST_COUNT, check_pixel_distance, setting
 
 

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kernels.noise import random_signs
-from kernels.transfer import images_per_block, peek, per_image
 from sweep.attacks.base import Answers, Ask, Cells, Stop
 from sweep.attacks.limits import BlackBoxSettings
 from sweep.attacks.walk import START_TRIES, LabelOnlyAttack, Walk, Walkers
 from sweep.engine.rounding import most_queries
+from sweep.kernels.noise import random_signs
+from sweep.kernels.transfer import images_per_block, peek, per_image
 from sweep.settings import setting
 
 SAMPLES, TRIALS, ADAPTATION = 20, 25, 0.667

@@ -16,12 +16,12 @@ from typing import Literal
 import numpy as np
 import torch
 
-from kernels.draws import Draws
-from kernels.evolve import Brood, breed
-from kernels.offsets import offsets_to_input
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.limits import BlackBoxSettings, BoundedSettings
 from sweep.engine.rows import Rows
+from sweep.kernels.draws import Draws
+from sweep.kernels.evolve import Brood, breed
+from sweep.kernels.offsets import offsets_to_input
 from sweep.settings import check_pixel_distance, setting
 
 FIRST_SIZE, SLOTS = 40, 60

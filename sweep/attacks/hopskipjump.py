@@ -17,12 +17,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from kernels.noise import norms, random_signs
-from kernels.transfer import beside, images_per_block, peek, per_image, take
 from sweep.attacks.base import Answers, Ask, Cells
 from sweep.attacks.limits import BlackBoxSettings
 from sweep.attacks.walk import START_TRIES, LabelOnlyAttack, Walk, Walkers
 from sweep.engine.rounding import most_queries
+from sweep.kernels.noise import norms, random_signs
+from sweep.kernels.transfer import beside, images_per_block, peek, per_image, take
 from sweep.settings import setting
 
 PROBES_A_ROUND = 64  # so that a snapshot is never far away

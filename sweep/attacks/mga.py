@@ -14,12 +14,12 @@ from typing import Self
 import numpy as np
 import torch
 
-from kernels.noise import are_below, random_shorts, random_signs, random_uniform
-from kernels.sign_step import sign_step
-from kernels.transfer import beside, per_image, take
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.limits import BlackBoxSettings, BoundedSettings, eps_setting
 from sweep.engine.rows import Rows
+from sweep.kernels.noise import are_below, random_shorts, random_signs, random_uniform
+from sweep.kernels.sign_step import sign_step
+from sweep.kernels.transfer import beside, per_image, take
 from sweep.settings import setting
 
 POPULATION = 5

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kernels.transfer import beside
 from sweep.attacks.base import Cells
 from sweep.attacks.bim import Bim, BimSettings, Iterates
+from sweep.kernels.transfer import beside
 from sweep.settings import LARGEST_COUNT, setting
 
 

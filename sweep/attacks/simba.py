@@ -17,11 +17,11 @@ import numpy as np
 import scipy.fft
 import torch
 
-from kernels.transfer import beside, per_image, take
 from sweep.attacks.base import Answers, Ask, Cells, Feedback, FloatAttack
 from sweep.attacks.limits import BlackBoxSettings
 from sweep.engine.rounding import most_queries
 from sweep.engine.rows import Rows
+from sweep.kernels.transfer import beside, per_image, take
 from sweep.settings import check_pixel_distance, setting
 
 

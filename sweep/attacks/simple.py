@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from kernels.transfer import beside
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.limits import BlackBoxSettings, BoundedSettings
 from sweep.engine.rows import Rows
+from sweep.kernels.transfer import beside
 
 Memory = dict[str, Any]
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kernels.transfer import beside, peek, take
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.limits import BlackBoxSettings, BoundedSettings, eps_setting
 from sweep.engine.rows import Rows
+from sweep.kernels.transfer import beside, peek, take
 from sweep.settings import setting
 
 # A square's area halves at each of these shares of the budget.

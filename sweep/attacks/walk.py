@@ -7,10 +7,10 @@ from typing import Generic, TypeVar
 import numpy as np
 import torch
 
-from kernels.noise import norms, random_uniform
-from kernels.transfer import beside, per_image, take
 from sweep.attacks.base import Answers, Ask, Cells, Feedback, FloatAttack, S, Stop
 from sweep.engine.rows import Rows
+from sweep.kernels.noise import norms, random_uniform
+from sweep.kernels.transfer import beside, per_image, take
 
 START_TRIES = 100
 _GRAINS = 6

@@ -120,7 +120,7 @@ def query(
     job: OnlyJob = None,
 ) -> None:
     """Run SQL on results, traces, errors, models, a probe by name, and more: \"SHOW TABLES\" lists them."""
-    from analyses.formats import to_csv
+    from sweep.analyses.formats import to_csv
     from sweep.store.reader import Store
     from sweep.terminal import table
 
@@ -139,7 +139,7 @@ def report(
     linf: Annotated[float | None, _near("L∞", "the largest eps, or 8/255")] = None,
 ) -> None:
     """Write DIR/report/index.html, with every table and figure as a file beside it."""
-    from analyses.report import write_report
+    from sweep.analyses.report import write_report
     from sweep.store.reader import Store
 
     print(write_report(Store(store, job), l2, linf))

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import polars as pl
 import typer
 
-from analyses.cautions import cautions
-from analyses.formats import to_display
-from analyses.labels import labelled
-from analyses.rates import overview
-from analyses.worst_case import worst_case
+from sweep.analyses.cautions import cautions
+from sweep.analyses.formats import to_display
+from sweep.analyses.labels import labelled
+from sweep.analyses.rates import overview
+from sweep.analyses.worst_case import worst_case
 from sweep.cli import INTERRUPTED
 from sweep.cli.status import error_lines
 from sweep.driver.fleet import Fleet

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-from kernels.jpeg import jpeg_round_trip
 from sweep.defenses.base import Defense
 from sweep.images.pixels import from_picture, to_picture
+from sweep.kernels.jpeg import jpeg_round_trip
 from sweep.settings import setting
 
 _SMALL_IMAGE = 40 * 40  # up to here, calling the codec costs more than its arithmetic

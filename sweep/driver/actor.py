@@ -8,6 +8,7 @@ from pathlib import Path
 
 import ray
 
+import sweep
 from sweep.driver.ray_session import restore_home
 from sweep.engine.messages import Order, Reply
 
@@ -30,9 +31,13 @@ class Actor:
 
 def code_digest() -> str:
     """Of what decides a result on a worker. With another version there, rows would not be what their ids say."""
-    root, folders = Path(__file__).parents[2], ("attacks", "defenses", "engine", "models", "probes", "training")
-    files = [file for folder in folders for file in sorted(root.glob(f"sweep/{folder}/*.py"))]
+    folders = "attacks", "defenses", "engine", "images", "kernels", "models", "probes", "training", "."
+    files = [file for name in folders for file in sorted(_folder(name).glob("*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes().replace(b"\r\n", b"\n") for file in files)).hexdigest()
+
+
+def _folder(name: str) -> Path:
+    return next(folder for root in sweep.__path__ if (folder := Path(root, name)).is_dir())
 
 
 def _keep_freed_memory() -> None:

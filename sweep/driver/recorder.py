@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from kernels.execution import PRECISION
 from sweep.driver.progress import Progress
 from sweep.engine.messages import Failure, Measured, Outcome
+from sweep.kernels.execution import PRECISION
 from sweep.planning.predictions import Predictions, Wanted
 from sweep.store.parts import scan
 from sweep.store.tables import pack_image

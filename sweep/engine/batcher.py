@@ -9,12 +9,12 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from kernels.execution import Runner, torch_threads
 from sweep.attacks.base import Attack, Feedback, Stop
 from sweep.defenses.base import Defense, NoDefense
 from sweep.engine.messages import NOT_FINITE, AttackRun, AttackTask, Failure
 from sweep.engine.oracle import Oracle
 from sweep.engine.running import Running
+from sweep.kernels.execution import Runner, torch_threads
 
 # A round this long hides the cost of its own bookkeeping.
 _ROUND_SECONDS = 0.1

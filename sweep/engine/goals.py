@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kernels.execution import logit_margin
-from kernels.transfer import beside
 from sweep.engine.messages import Goal
 from sweep.engine.rows import Rows
+from sweep.kernels.execution import logit_margin
+from sweep.kernels.transfer import beside
 
 
 @dataclass

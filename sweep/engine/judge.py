@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from kernels.execution import Runner, is_out_of_memory, logit_margin
-from kernels.similarity import WINDOW, Similarity
 from sweep.defenses.base import Defense, NoDefense
 from sweep.engine.messages import NOT_FINITE, Failure, Goal, JudgeTask, Verdict
 from sweep.errors import describe
+from sweep.kernels.execution import Runner, is_out_of_memory, logit_margin
+from sweep.kernels.similarity import WINDOW, Similarity
 
 # Paper 2 measured SSIM with a data range of 2, and on CIFAR after normalising by these.
 _PAPER_RANGE = 2.0

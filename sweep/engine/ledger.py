@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kernels.noise import norms
-from kernels.transfer import beside, take
 from sweep.attacks.base import Ask, Cells
 from sweep.attacks.limits import AttackSettings
 from sweep.engine.rows import Rows
+from sweep.kernels.noise import norms
+from sweep.kernels.transfer import beside, take
 
 UNLIMITED = 2**62
 _POINTS_PER_DOUBLING = 4

@@ -5,12 +5,12 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 import torch
 
-from kernels.execution import Runner, torch_threads
-from kernels.noise import largest
-from kernels.transfer import BLOCK_VALUES, beside
 from sweep.attacks.base import Answers, Ask
 from sweep.defenses.base import Defense
 from sweep.engine.goals import Goals
+from sweep.kernels.execution import Runner, torch_threads
+from sweep.kernels.noise import largest
+from sweep.kernels.transfer import BLOCK_VALUES, beside
 
 
 class Oracle:

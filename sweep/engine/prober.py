@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from kernels.execution import Runner, torch_threads
-from kernels.transfer import BLOCK_VALUES
 from sweep.engine.messages import NOT_FINITE, Failure, Measured, ProbeTask
 from sweep.images.pixels import Shape
+from sweep.kernels.execution import Runner, torch_threads
+from sweep.kernels.transfer import BLOCK_VALUES
 from sweep.probes.base import Columns, Pair, Probe
 
 

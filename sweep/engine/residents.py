@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from kernels.execution import Runner
 from sweep.cache import cache_folder
 from sweep.errors import describe
 from sweep.images.pixels import Shape
+from sweep.kernels.execution import Runner
 
 _CPU_BYTES = 2 * 2**30
 _GPU_SHARE = 0.3  # of the card, for weights

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kernels.transfer import beside, per_image, take
 from sweep.attacks.base import Ask, Cells
 from sweep.engine.rows import Rows
+from sweep.kernels.transfer import beside, per_image, take
 
 RESERVE = 12  # queries kept for the last search, and the most that any search makes
 _FIRST_STRETCH, _LARGEST_STRETCH = 0.01, 3.0

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from kernels.transfer import beside, take
+from sweep.kernels.transfer import beside, take
 
 Column = np.ndarray | torch.Tensor
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kernels.transfer import per_image, take
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback, FloatAttack, Stop
 from sweep.engine.goals import Goals
 from sweep.engine.ledger import Ledger, affordable
@@ -14,6 +13,7 @@ from sweep.engine.messages import AttackTask
 from sweep.engine.oracle import Oracle
 from sweep.engine.rounding import RESERVE, Rounding
 from sweep.engine.rows import Rows
+from sweep.kernels.transfer import per_image, take
 
 
 @dataclass

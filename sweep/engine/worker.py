@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from kernels.execution import Runner, is_out_of_memory
 from sweep.defenses.base import Defense
 from sweep.engine.batcher import Batcher
 from sweep.engine.judge import judge
@@ -30,11 +29,12 @@ from sweep.engine.prober import measure, plan_of
 from sweep.engine.residents import CannotLoad, Residents
 from sweep.errors import describe
 from sweep.images.pixels import Shape
+from sweep.kernels.execution import Runner, is_out_of_memory
 from sweep.training.trainer import Trainer
 
 _SNAPSHOT_BYTES_PER_REPLY = 2**26
 
-log = logging.getLogger("kernels.worker")
+log = logging.getLogger(__name__)
 
 
 class Worker:
@@ -57,7 +57,7 @@ class Worker:
         reply = Reply()
         warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         handler = logging.handlers.QueueHandler(warnings)
-        logging.getLogger("kernels").addHandler(handler)
+        logging.getLogger("sweep").addHandler(handler)
         try:
             if order.lane.model:
                 self._accept(order)
@@ -67,7 +67,7 @@ class Worker:
         except Exception as error:
             self._give_up_tasks(order, reply, error)
         finally:
-            logging.getLogger("kernels").removeHandler(handler)
+            logging.getLogger("sweep").removeHandler(handler)
         for key in [result.key for result in reply.done] + reply.released + reply.dropped:
             del self._held[key]
             self._saved_at.pop(key, None)

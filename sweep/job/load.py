@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import sweep
 from sweep.errors import InputError, located
 from sweep.job.job import Job
 from sweep.job.overrides import apply_override
 from sweep.job.spelling import lower_case, with_plain_backslashes
 from sweep.text_files import read_text
 
-BUNDLED = Path(__file__).parents[2] / "jobs"
+BUNDLED = Path(sweep.__path__[-1]) / "jobs"
 
 
 def bundled_jobs() -> dict[str, Path]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from sweep.errors import InputError, describe, unknown
 
-OWN_PACKAGES = ("sweep", "kernels", "analyses", "__main__")
+OWN_PACKAGES = ("sweep", "__main__")
 
 
 def use_factory(file: Path, function: str, use: Callable[[Any], Any]) -> tuple[Any, str]:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import polars as pl
 import torch
 
-from kernels.execution import Runner
 from sweep.attacks.base import Feedback
 from sweep.engine.residents import Residents
+from sweep.kernels.execution import Runner
 from sweep.models.trained import TrainedModel
 from sweep.planning.outlook import Outlook
 from sweep.planning.study import Study

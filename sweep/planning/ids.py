@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 import polars as pl
 
-from kernels.draws import mix64
+from sweep.kernels.draws import mix64
 
 
 def of(*facts: object) -> np.ndarray:

@@ -9,9 +9,9 @@ from typing import Self
 
 import torch
 
-from kernels.transfer import per_image
 from sweep.errors import InputError
 from sweep.images.pixels import Shape
+from sweep.kernels.transfer import per_image
 from sweep.probes.base import Columns, Pair, product
 from sweep.probes.tiles import UNSHUFFLED, TiledProbe, scaled, shuffled
 from sweep.settings import setting

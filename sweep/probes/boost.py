@@ -7,9 +7,9 @@ import numpy as np
 import scipy.special
 import torch
 
-from kernels.draws import Draws
-from kernels.transfer import beside, per_image, take
 from sweep.images.pixels import Shape
+from sweep.kernels.draws import Draws
+from sweep.kernels.transfer import beside, per_image, take
 from sweep.probes.base import Columns, Observers, Pair, product
 from sweep.probes.tiles import UNSHUFFLED, TiledProbe, shuffled
 from sweep.settings import setting

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from kernels.transfer import per_image
 from sweep.images.pixels import Shape
+from sweep.kernels.transfer import per_image
 from sweep.probes.base import Columns, Pair, Probe, product
 from sweep.settings import setting
 

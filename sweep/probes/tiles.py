@@ -7,10 +7,10 @@ from typing import ClassVar, Self
 import numpy as np
 import torch
 
-from kernels.draws import Draws
-from kernels.transfer import beside
 from sweep.errors import InputError
 from sweep.images.pixels import Shape
+from sweep.kernels.draws import Draws
+from sweep.kernels.transfer import beside
 from sweep.probes.base import Pair, Probe
 from sweep.settings import setting
 

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from kernels.execution import Runner
 from sweep.attacks.base import Attack, Feedback
 from sweep.engine.messages import AttackRun, AttackTask, Failure
 from sweep.engine.rounding import RESERVE
 from sweep.images.pixels import Shape
+from sweep.kernels.execution import Runner
 from sweep.plugins import load_method
 from sweep.testing import nets
 from sweep.testing.harness import (

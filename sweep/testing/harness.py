@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from kernels.execution import Runner
 from sweep.attacks import ATTACKS
 from sweep.attacks.base import Attack
 from sweep.engine.batcher import Batcher
 from sweep.engine.messages import AttackRun, AttackTask, Goal
 from sweep.images.pixels import Shape
+from sweep.kernels.execution import Runner
 from sweep.testing.nets import convnet
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

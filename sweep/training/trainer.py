@@ -11,10 +11,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from kernels.augment import shifted
-from kernels.sign_step import sign_step
-from kernels.transfer import beside
 from sweep.engine.messages import Trained, TrainTask
+from sweep.kernels.augment import shifted
+from sweep.kernels.sign_step import sign_step
+from sweep.kernels.transfer import beside
 
 _CURVE = "rate", "loss", "accuracy", "seconds"
 _SNAPSHOT_SECONDS = 20.0

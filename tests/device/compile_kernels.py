@@ -17,7 +17,7 @@ POINTERS = {
 TYPES = {name: f"*{kind}" for kind, names in POINTERS.items() for name in names.split()} | {"BLOCK": "constexpr"}
 
 for file in sorted((Path(__file__).parents[2] / "kernels").glob("*_triton.py")):
-    module = importlib.import_module(f"kernels.{file.stem}")
+    module = importlib.import_module(f"sweep.kernels.{file.stem}")
     for name, kernel in vars(module).items():
         if name.endswith("_kernel"):
             source = ASTSource(

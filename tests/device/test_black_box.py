@@ -8,13 +8,13 @@ import scipy.fft
 import torch
 from torch import nn
 
-from kernels.draws import GOLDEN_RATIO, mix64
-from kernels.noise import random_signs, random_uniform, random_words
 from sweep.attacks.boundary import BoundarySettings
 from sweep.attacks.hopskipjump import HopSkipJumpSettings
 from sweep.attacks.mga import MgaSettings
 from sweep.attacks.simba import SimbaSettings
 from sweep.attacks.square import SquareSettings
+from sweep.kernels.draws import GOLDEN_RATIO, mix64
+from sweep.kernels.noise import random_signs, random_uniform, random_words
 from sweep.testing.harness import (
     DEVICE,
     attack,

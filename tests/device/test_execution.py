@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from kernels.cuda_graphs import padded_size
-from kernels.execution import Runner
-from kernels.folding import folded
-from kernels.frozen_convolution import with_frozen_convolutions
+from sweep.kernels.cuda_graphs import padded_size
+from sweep.kernels.execution import Runner
+from sweep.kernels.folding import folded
+from sweep.kernels.frozen_convolution import with_frozen_convolutions
 from sweep.testing.harness import DEVICE, pictures, runner_for
 from tests import nets
 
@@ -53,7 +53,7 @@ def test_a_back_end_that_disagrees_is_not_used(caplog, monkeypatch):
     def skewed(network, *_):
         return lambda images: network(images) + 0.01
 
-    for builder in ("kernels.onnx_backend.onnx_forward", "kernels.execution.GraphedForward"):
+    for builder in ("sweep.kernels.onnx_backend.onnx_forward", "sweep.kernels.execution.GraphedForward"):
         monkeypatch.setattr(builder, skewed)
     assert runner_for(fast=True).scores.name == "torch-folded"
     assert "disagrees" in caplog.text

@@ -8,16 +8,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kernels.draws import Draws
-from kernels.evolve import MUTATIONS, Brood, breed
-from kernels.offsets import offsets_to_input
-from kernels.sign_step import sign_step
+from sweep.kernels.draws import Draws
+from sweep.kernels.evolve import MUTATIONS, Brood, breed
+from sweep.kernels.offsets import offsets_to_input
+from sweep.kernels.sign_step import sign_step
 from sweep.testing.harness import DEVICE
 
 pytest.importorskip("triton")
-from kernels.evolve_triton import breed_triton
-from kernels.offsets_triton import offsets_to_input_triton
-from kernels.sign_step_triton import sign_step_triton
+from sweep.kernels.evolve_triton import breed_triton
+from sweep.kernels.offsets_triton import offsets_to_input_triton
+from sweep.kernels.sign_step_triton import sign_step_triton
 
 shapes = st.sampled_from([(1, 1, 1), (1, 7, 5), (3, 17, 31), (3, 32, 32)])
 seeds = st.integers(0, 2**32 - 1)

@@ -35,7 +35,7 @@ def test_the_gpu_benchmark_runs_on_any_device_and_writes_its_figures(tmp_path):
 
 def test_a_worker_and_its_tests_and_benchmark_need_no_ray_polars_or_pydantic():
     modules = [
-        ".".join(file.relative_to(ROOT).with_suffix("").parts)
+        "sweep." + ".".join(file.relative_to(ROOT).with_suffix("").parts).removeprefix("sweep.")
         for folder in (
             "kernels",
             "sweep/attacks",

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torchvision.transforms.v2 import functional as transforms
 
-from kernels.augment import shifted
 from sweep.engine.messages import TrainTask
+from sweep.kernels.augment import shifted
 from sweep.models.classifier import Classifier
 from sweep.models.zoo import ZOO
 from sweep.training.settings import TrainingSettings

@@ -3,9 +3,9 @@ import polars as pl
 import pytest
 import torch
 
-from analyses.labels import labelled
-from analyses.worst_case import worst_case
 from sweep import InputError
+from sweep.analyses.labels import labelled
+from sweep.analyses.worst_case import worst_case
 from sweep.attacks import ATTACKS
 from sweep.defenses import DEFENSES
 from tests import nets

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import mannwhitneyu
 
-from analyses.beyond.detector import roc
-from analyses.report import write_report
 from sweep import InputError
+from sweep.analyses.beyond.detector import roc
+from sweep.analyses.report import write_report
 from tests import nets
 from tests.product.jobs import run
 

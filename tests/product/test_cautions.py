@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from analyses.cautions import cautions
-from analyses.report import write_report
+from sweep.analyses.cautions import cautions
+from sweep.analyses.report import write_report
 from tests.product.jobs import NETS, run, toy_images, write_job
 from tests.product.test_commands import printed
 

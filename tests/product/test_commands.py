@@ -81,7 +81,7 @@ def test_reading_a_store_imports_neither_torch_nor_ray(job, out):
     script = f"""
 import sys
 from sweep.cli import app
-import analyses.report
+import sweep.analyses.report
 for arguments in (["--help"], ["status", {str(out)!r}], ["query", {str(out)!r}, "SELECT image FROM results"]):
     app(arguments, standalone_mode=False)
 assert "torch" not in sys.modules and "ray" not in sys.modules

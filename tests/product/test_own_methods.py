@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import sweep
-from analyses.report import write_report
 from sweep import InputError
+from sweep.analyses.report import write_report
 from sweep.job.load import load_job
 from tests import nets
 from tests.product.docs import blocks, write_examples

@@ -9,9 +9,9 @@ import scipy.signal
 import torch
 
 import sweep
-from analyses.paper1 import published, spectra
-from analyses.report import write_report
 from sweep import InputError
+from sweep.analyses.paper1 import published, spectra
+from sweep.analyses.report import write_report
 from sweep.engine import worker
 from sweep.engine.batcher import Batcher
 from sweep.job.load import load_job

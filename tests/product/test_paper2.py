@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import sweep
-from analyses import inference
-from analyses.report import write_report
 from sweep import InputError
+from sweep.analyses import inference
+from sweep.analyses.report import write_report
 from sweep.cli.jobs import plan_jobs
 from sweep.job.load import load_job
 from sweep.models.zoo import ZOO
@@ -46,7 +46,7 @@ def tiny_job(folder, dataset, classes):
 
 
 def test_a_tiny_run_has_every_table_and_figure(tmp_path, out, monkeypatch):
-    monkeypatch.setattr("analyses.paper1.exhibits", lambda store: ())
+    monkeypatch.setattr("sweep.analyses.paper1.exhibits", lambda store: ())
     first, second = tiny_job(tmp_path, "many", 8), tiny_job(tmp_path, "few", 3)
     study = Study(load_job(first))
     outlook = look_ahead(study, out)

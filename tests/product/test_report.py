@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from analyses.rates import wilson
-from analyses.report import write_report
+from sweep.analyses.rates import wilson
+from sweep.analyses.report import write_report
 from tests.product.jobs import run, toy_images, undefended
 
 AWKWARD = "=1+1 <script>$a_b%&"

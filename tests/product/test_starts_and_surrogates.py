@@ -4,8 +4,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from analyses.report import write_report
 from sweep import InputError
+from sweep.analyses.report import write_report
 from sweep.attacks import ATTACKS
 from sweep.job.load import load_job
 from tests.product.jobs import NETS, assert_same_rows, labels_by, results_of, run, toy_images

@@ -11,8 +11,8 @@ import polars as pl
 import pytest
 
 import sweep
-from analyses.report import write_report
 from sweep import InputError
+from sweep.analyses.report import write_report
 from sweep.cli.status import status_text
 from sweep.store import lease, upkeep
 from sweep.store.parts import scan
