@@ -14,6 +14,8 @@ from torch import nn
 from sweep.kernels.cuda_graphs import GraphedForward
 from sweep.kernels.folding import folded
 from sweep.kernels.frozen_convolution import with_frozen_convolutions
+from sweep.kernels.margins import logit_margin
+from sweep.kernels.memory import is_out_of_memory
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
@@ -26,23 +28,6 @@ _TUNING_SECONDS = 0.03
 _LONG_BATCH_SECONDS = 0.4  # a larger batch has nothing left to spread
 
 log = logging.getLogger(__name__)
-
-
-def logit_margin(logits: torch.Tensor) -> torch.Tensor:
-    """Per image, a lead that rounding differences between back ends and machines do not overturn."""
-    return 1e-4 * logits.abs().amax(dim=1).clamp(min=10)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """On the CPU, torch and ONNX Runtime say so only in words."""
-    words = "can't allocate memory", "Failed to allocate memory", "bad_alloc", "out of memory"
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(each in str(error) for each in words)
-
-
-def use_full_precision() -> None:
-    """TF32, which cuDNN uses by default, has only float16's mantissa."""
-    torch.backends.cuda.matmul.allow_tf32 = False
-    torch.backends.cudnn.allow_tf32 = False
 
 
 @contextmanager
@@ -75,7 +60,6 @@ class Runner:
         self, network: nn.Module, example: torch.Tensor, fast: bool = True, exported: Path | None = None
     ) -> None:
         """`example` is one [0, 1] image, on the device to run on. `exported` is where its ONNX graph may be kept."""
-        use_full_precision()
         self.device, self.shape = example.device, example.shape
         self.network = network.to(self.device).eval().requires_grad_(False)
         self._fast, self._exported = fast, exported

@@ -90,6 +90,8 @@ def _print_outlook(study: Study, outlook: Outlook) -> None:
     selection, at_most = outlook.grid.selection, "" if outlook.grid.settled else "at most "
     print(f"{printable(study.job.name)}: {at_most}{outlook.done + len(outlook.missing):,} cells")
     print(f"  images: {at_most}{len(selection.images):,} of {len(study.source.entries):,}")
+    if selection.shortfall:
+        print(f"  {selection.shortfall}")
     if selection.merged:
         print(f"  merged: {selection.merged:,} with the same pixels and label as an earlier one")
     if selection.trained_on:

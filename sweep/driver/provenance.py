@@ -21,6 +21,7 @@ def model_row(subject: Subject) -> dict[str, Any]:
         "source": subject.model.recipe.arch or block.factory or type(block.module).__name__,
         "family": block.family or card.family,
         "group": block.group,
+        "behaviour": None,
         "depth": block.depth or card.depth,
         "parameters": card.parameters,
         **dict(zip(("channels", "height", "width"), card.shape, strict=True)),

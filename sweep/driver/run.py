@@ -17,6 +17,7 @@ from sweep.driver.recorder import Recorder
 from sweep.driver.stages import Stages
 from sweep.driver.training import TrainingStage
 from sweep.errors import InputError
+from sweep.kernels.precision import full_precision
 from sweep.planning.accuracy import accuracy_rows, whole_set
 from sweep.planning.grid import Grid, plan_grid
 from sweep.planning.predictions import Predictions
@@ -54,6 +55,7 @@ def default_store(study: Study) -> Path:
     return Path("runs") / re.sub(r"[^\w.-]|^\.", "_", study.job.name)
 
 
+@full_precision()
 def run_study(study: Study, out: str | os.PathLike[str] | None, fleet: Fleet) -> Summary:
     out = out or default_store(study)
     if _RAY_COPY in Path(out).absolute().as_posix() and "://" not in str(out):
@@ -88,6 +90,8 @@ def _run(study: Study, fleet: Fleet, opened: Writer, damaged: list[str]) -> Summ
         progress.counting(0, "cells", "queries")
         stages = Stages(study, writer, crew, recorder)
         grid, missing = stages.select()
+        if grid.selection.shortfall:
+            progress.note(grid.selection.shortfall)
         stages.classify(missing)
         stages.check_models(grid)
         stages.predictions.top_classes(study.judges, everything := whole_set(study))

@@ -7,7 +7,7 @@ import torch
 
 from sweep.engine.messages import Goal
 from sweep.engine.rows import Rows
-from sweep.kernels.execution import logit_margin
+from sweep.kernels.margins import logit_margin
 from sweep.kernels.transfer import beside
 
 

@@ -9,7 +9,9 @@ import torch
 from sweep.defenses.base import Defense, NoDefense
 from sweep.engine.messages import NOT_FINITE, Failure, Goal, JudgeTask, Verdict
 from sweep.errors import describe
-from sweep.kernels.execution import Runner, is_out_of_memory, logit_margin
+from sweep.kernels.execution import Runner
+from sweep.kernels.margins import logit_margin
+from sweep.kernels.memory import is_out_of_memory
 from sweep.kernels.similarity import WINDOW, Similarity
 
 # Paper 2 measured SSIM with a data range of 2, and on CIFAR after normalising by these.

@@ -29,7 +29,9 @@ from sweep.engine.prober import measure, plan_of
 from sweep.engine.residents import CannotLoad, Residents
 from sweep.errors import describe
 from sweep.images.pixels import Shape
-from sweep.kernels.execution import Runner, is_out_of_memory
+from sweep.kernels.execution import Runner
+from sweep.kernels.memory import is_out_of_memory
+from sweep.kernels.precision import full_precision
 from sweep.training.trainer import Trainer
 
 _SNAPSHOT_BYTES_PER_REPLY = 2**26
@@ -52,6 +54,7 @@ class Worker:
         self._checked: set[Defense] = set()  # for repeatable answers, on this lane
         self._saved_at: dict[str, float] = {}
 
+    @full_precision()
     def work(self, order: Order) -> Reply:
         """The driver changes lane only when the worker holds nothing."""
         reply = Reply()

@@ -20,6 +20,7 @@ from torch import nn
 from sweep.cache import FileFacts, stamp
 from sweep.errors import InputError, describe
 from sweep.images.pixels import Shape
+from sweep.kernels.hazards import Hazards, find_hazards
 from sweep.models.classes import Aliases, Classes, dataset_classes
 from sweep.models.classifier import Classifier, count_classes
 from sweep.models.factory import use_factory
@@ -64,6 +65,7 @@ class Card:
     origin: str  # its architecture, or its factory's code and arguments
     layers: list[str]
     stages: list[str]  # a few of those, evenly spread
+    hazards: Hazards
 
 
 class Model:
@@ -108,7 +110,8 @@ class Model:
         own_code = stamp(sorted(Path(__file__).parent.glob("*.py")))
         facts = FileFacts("model", self.recipe, versions, own_code)
         if known := facts.get("card"):
-            return Card(**{**known, **{key: tuple(known[key]) for key in ("shape", "mean", "std")}})
+            tuples = {key: tuple(known[key]) for key in ("shape", "mean", "std")}
+            return Card(**known | tuples | {"hazards": Hazards(**known["hazards"])})
         card, stamps = self._build()
         facts.put("card", stamps, dataclasses.asdict(card))
         facts.save()
@@ -149,7 +152,8 @@ class Model:
         facts = repr([origin, count, mean, std, recipe.seed]).encode()
         model_id = hashlib.sha256(facts).hexdigest()[:32] if recipe.blank else fingerprint(self._built, str(origin))
         described = model_id, shape, count, aliases, parameters, family, depth, mean, std, head, str(origin)
-        return Card(*described, *find_layers(self._built, shape)), stamps
+        example = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        return Card(*described, *find_layers(self._built, shape), find_hazards(self._built, example)), stamps
 
 
 def model_for_planning(recipe: Recipe, image_shape: Shape) -> Model:

@@ -20,6 +20,15 @@ class Selection:
     trained_on: int  # images left out because a model is trained on them
     faults: dict[int, tuple[str, str]]  # images left out because of an error: its stage and message
     settled: bool  # false if predictions that decide it are still missing
+    asked: int | None  # `images.count`
+
+    @property
+    def shortfall(self) -> str | None:
+        """A sentence for the user, if there are fewer images than were asked for."""
+        if self.asked and len(self.images) < self.asked:
+            at_most = "" if self.settled else "at most "
+            return f"{self.asked:,} images were asked for, and only {at_most}{len(self.images):,} qualify"
+        return None
 
 
 def select_images(study: Study, predictions: Predictions) -> Selection:
@@ -33,13 +42,14 @@ def select_images(study: Study, predictions: Predictions) -> Selection:
         if label >= 0:
             by_class[label].append(index)
     eligibility = _Eligibility(study, predictions)
+    count = study.images.count and min(study.images.count, len(study.source.entries))
 
     def ranked(label: int) -> Iterator[tuple[int, int, int]]:
         hopeful = (index for index in by_class[label] if eligibility.verdicts.get(index, True))
         return ((rank, label, index) for rank, index in enumerate(hopeful))
 
     while True:
-        chosen = [index for _, _, index in islice(heapq.merge(*map(ranked, by_class)), study.images.count)]
+        chosen = [index for _, _, index in islice(heapq.merge(*map(ranked, by_class)), count)]
         if not (unseen := [index for index in chosen if index not in eligibility.verdicts]):
             break
         eligibility.examine(sorted(unseen))
@@ -50,7 +60,8 @@ def select_images(study: Study, predictions: Predictions) -> Selection:
         )
     if not chosen:
         raise InputError(f"{study.job.origin}: images.select: no image is readable and correct on every chosen model")
-    return Selection(chosen, eligibility.merged, eligibility.trained_on, eligibility.faults, eligibility.settled)
+    left_out = eligibility.merged, eligibility.trained_on, eligibility.faults
+    return Selection(chosen, *left_out, eligibility.settled, study.images.count)
 
 
 class _Eligibility:

@@ -16,6 +16,7 @@ from sweep.images import pixels
 from sweep.images.source import Content, Source
 from sweep.job.job import AttackChoice, DefenseChoice, Job
 from sweep.job.schema import ModelBlock
+from sweep.kernels.precision import full_precision
 from sweep.models.model import Model, model_for_planning
 from sweep.models.trained import TrainedModel
 from sweep.planning import ids
@@ -32,6 +33,7 @@ _DECODERS = 16
 
 
 class Study:
+    @full_precision()
     def __init__(self, job: Job, *, download: bool = True) -> None:
         self.job, self.images = job, job.file.images
         self.contents: dict[int, Content] = {}

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -14,11 +13,14 @@ from sweep.errors import InputError, unknown
 from sweep.store.layout import Damaged, Layout
 from sweep.store.measurements import PROBE_COLUMNS, beside_baselines, with_progress
 from sweep.store.parts import scan
+from sweep.store.robustness import robustness
+from sweep.store.shown import as_shown
+from sweep.store.sql import run_query
 from sweep.store.tables import JOB_CELLS, JOB_NOTES, JOB_PROBES, NAMES, TABLES, unpack_image
 
 VIEWS = (
     *("results", "all_results", "traces", "errors", "all_errors", "models", "predictions", "runs", "cells"),
-    *("accuracy", "trained_models", "learning_curves", "probe_cells", *PROBE_COLUMNS),
+    *("robustness", "accuracy", "trained_models", "learning_curves", "probe_cells", *PROBE_COLUMNS),
 )
 _IMAGES_AT_ONCE = 256
 
@@ -75,7 +77,12 @@ class Store:
 
     @property
     def all_results(self) -> pl.LazyFrame:
-        return scan(self.layout, "results")
+        return as_shown(scan(self.layout, "results"))
+
+    @property
+    def robustness(self) -> pl.LazyFrame:
+        """Clean and robust accuracy, with a row for each model, defense, norm and bound."""
+        return robustness(self)
 
     @property
     def traces(self) -> pl.LazyFrame:
@@ -177,15 +184,7 @@ class Store:
 
     def query(self, sql: str) -> pl.DataFrame:
         """One SELECT, in Polars' SQL."""
-        words = set(re.findall(r"\w+", sql.lower()))
-        tables = {name: getattr(self, name) for name in VIEWS if name in words or "show" in words}
-        tables |= {name: self.probe(name) for name in self.own_probes if name in words or "show" in words}
-        try:
-            return pl.SQLContext(tables).execute(sql).collect()
-        except pl.exceptions.PolarsError as error:
-            reason = str(error).partition("\n\nResolved plan")[0].strip()
-            hint = f" (tables: {', '.join(VIEWS)})" if "relation" in reason else ""
-            raise InputError(f"the query failed: {reason}{hint}") from None
+        return run_query(self, sql, VIEWS)
 
     def _notes_in(self, file: str) -> dict[str, Any]:
         try:

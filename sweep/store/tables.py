@@ -32,7 +32,7 @@ _PIXELS = _columns(("channels height width", _INTEGER), ("pixels", pl.Binary()))
 
 TABLES = {
     "models": _columns(
-        ("model_id model source family group", _TEXT),
+        ("model_id model source family group behaviour", _TEXT),
         ("depth parameters channels height width class_count", _INTEGER),
         ("tags classes", pl.List(_TEXT)),
         ("mean std", pl.List(_REAL)),
@@ -84,7 +84,8 @@ JOB_NOTES = {
         ("model model_id defense defense_params training_id settings", _TEXT), ("images", _INTEGER)
     ),
 }
-JOB_CELLS = {name: CELL[name] for name in ("task_id", "attack_id", "model_id", "clean_id", "attack", *NAMES)}
+# Lists that release 0.1.0 wrote have only the ids, `attack` and NAMES; their other columns read as null.
+JOB_CELLS = CELL | {"prediction_id": _TEXT}
 JOB_PROBES = _columns(
     ("probe_id baseline_id attack_id second_attack_id probe probe_params observer observer_id", _TEXT),
     ("target parts baseline_parts", _INTEGER),
