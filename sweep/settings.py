@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+from decimal import Decimal
 from typing import Any
 
 from sweep.errors import InputError
@@ -21,6 +22,12 @@ def fraction(text: str) -> float:
         return float(top) / (float(bottom) if slash else 1)
     except (ValueError, ZeroDivisionError):
         raise InputError(f'must be a number or a fraction such as "8/255", not {text!r}') from None
+
+
+def meant_level(distance: float) -> float:
+    """Gives 8/255 for 0.031: a decimal of three or more places that is a whole level, rounded, means that level."""
+    places, level = -int(Decimal(str(distance)).as_tuple().exponent), round(distance * 255) / 255
+    return level if places >= 3 and round(level, places) == distance else distance
 
 
 def whole_levels(distance: float) -> int:
