@@ -52,6 +52,7 @@ class JudgeTask:
     defenses: tuple[Defense, ...]
     adversarial: np.ndarray | None = None
     goal: Goal | None = None
+    logits: np.ndarray | None = None  # the plain model's, of the adversarial image behind the first defense
 
 
 @dataclass
@@ -111,6 +112,7 @@ class AttackRun:
     trace: np.ndarray  # one row per point: queries, score, met, l2, linf
     backend: str
     zero_gradients: int | None = None
+    logits: np.ndarray | None = None  # the plain model's, of the adversarial image behind the first defense
 
 
 @dataclass(frozen=True)

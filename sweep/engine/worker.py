@@ -200,4 +200,4 @@ def _shape(task: Task) -> Shape:
 
 
 def _judging(task: AttackTask, run: AttackRun) -> JudgeTask:
-    return JudgeTask(task.key, task.clean, task.defenses, run.adversarial, task.goal)
+    return JudgeTask(task.key, task.clean, task.defenses, run.adversarial, task.goal, run.logits)
