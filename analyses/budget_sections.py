@@ -8,7 +8,9 @@ import polars as pl
 from sweep.analyses import figures
 from sweep.analyses.budgets import NORMS, Progress, customary_l2
 from sweep.analyses.exhibit import Exhibit
-from sweep.analyses.labels import readable
+from sweep.analyses.labels import bound_label
+from sweep.settings import meant_level
+from sweep.store.robustness import USUAL_LINF
 
 _NORM_NAMES = {"l2": "L2", "linf": "L∞"}
 
@@ -41,10 +43,10 @@ def budget_exhibits(
 
     sizes = models.select("model_id", pl.col("channels") * pl.col("height") * pl.col("width")).iter_rows()
     l2 = {model_id: near.l2 or customary_l2(values) for model_id, values in sizes}
-    linf = near.linf or max(results["eps"].drop_nulls(), default=8 / 255)
+    linf = meant_level(near.linf) if near.linf else max(results["eps"].drop_nulls(), default=USUAL_LINF)
     within = {"l2": pl.col("l2") <= pl.col("model_id").replace_strict(l2), "linf": pl.col("linf") <= linf + 1e-12}
     l2_of = {name: l2[model_id] for name, model_id in models.select("model", "model_id").iter_rows()}
-    limits = {"l2": _l2_limits(l2_of), "linf": f"L∞ ≤ {readable(linf)}"}
+    limits = {"l2": _l2_limits(l2_of), "linf": f"L∞ ≤ {bound_label(linf)}"}
 
     distances = progress.distances()
     for norm in NORMS:

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 import polars as pl
 from scipy.special import bdtr
 
-from sweep.analyses.labels import labelled
-from sweep.analyses.rates import ATTACKED, EPS_LEVELS, UNDEFENDED
+from sweep.analyses.labels import defense_labels, labelled
+from sweep.analyses.rates import ATTACKED, UNDEFENDED, on_shared_images, without_collapsed
+from sweep.store.clean import clean_counts
 from sweep.store.parts import scan
 from sweep.store.reader import Store
+from sweep.store.shown import EPS_LEVELS
 
 _LEVEL = 0.05
 _VISIBLE_GAP = 0.1
@@ -21,7 +23,7 @@ _FRONT = "model", "defense_label", "goal"
 _COLUMNS = (
     *("job", "model", "model_id", "goal", "tau", "attack", "attack_id", "attack_params", "feedback", "eps"),
     *("defense", "defense_params", "adaptive", "image_id", "status", "success", "stop_reason", "queries"),
-    "zero_gradients",
+    *("zero_gradients", "clean_id", "label", "target", "repeat", "clean_predicted"),
 )
 _WHITE_BOX = pl.col("feedback") == "gradients"
 _FACED = UNDEFENDED | pl.col("adaptive")  # the row judges the very thing that was attacked
@@ -29,7 +31,10 @@ _FACED = UNDEFENDED | pl.col("adaptive")  # the row judges the very thing that w
 
 def cautions(store: Store) -> Iterator[str]:
     """One for each kind and job: its plainest case, and how many more there are."""
-    results = labelled(store.results_by_job.select(_COLUMNS).collect()).filter(ATTACKED)
+    counts = clean_counts(store)
+    yield from _collapsed(counts)
+    # The other signs would only mislead about a model that has collapsed.
+    results = without_collapsed(labelled(store.results_by_job.select(_COLUMNS).collect()), counts).filter(ATTACKED)
     checks: list[Callable[[pl.DataFrame], list[str]]] = [
         _black_box_wins,
         _success_falls_with_eps,
@@ -43,6 +48,19 @@ def cautions(store: Store) -> Iterator[str]:
         for check in checks:
             if cases := check(rows):
                 yield f"{job}: {cases[0]}" + (f" ({len(cases) - 1} more like it.)" if len(cases) > 1 else "")
+
+
+def _collapsed(counts: pl.DataFrame) -> Iterator[str]:
+    """Names every one, since each would otherwise look robust."""
+    for row in counts.with_columns(defense_label=defense_labels(counts)).filter("collapsed").iter_rows(named=True):
+        remedy = {
+            "none": "Check its weights, its normalisation and the labels.",
+            "adversarial_training": "Train with a smaller `eps` or `rate`, or on more images.",
+        }.get(row["defense"], "Check the model without the defense, and then weaken the defense.")
+        yield (
+            f"{row['job']}: {_against(row)} has collapsed: it is at chance, or gives one class for nearly every image. "
+            f"Attacks that fail against it show no robustness, so it has no robust accuracy. {remedy}"
+        )
 
 
 def _is_more_than_chance(wins: int, losses: int) -> bool:
@@ -143,7 +161,7 @@ def _only_oblivious(rows: pl.DataFrame) -> list[str]:
 def _too_few_images(rows: pl.DataFrame) -> list[str]:
     """Between models under one attack, and between defenses of one model."""
     cases = []
-    for axis, fixed in (("model", rows.filter(UNDEFENDED)), ("defense", rows)):
+    for axis, fixed in (("model", rows.filter(UNDEFENDED)), ("defense", on_shared_images(rows).filter(ATTACKED))):
         same = ["attack", "goal", *({"model"} - {axis})]
         for key, own in fixed.group_by(same, maintain_order=True):
             rates = own.group_by("image_id", axis, maintain_order=True).agg(pl.col("success").mean())
@@ -177,6 +195,6 @@ def _changing_answers(rows: pl.DataFrame, store: Store) -> list[str]:
     ]
     return [
         f"{_against(row)} answers the same image differently, so each verdict is one draw and attacks are misled. "
-        "Remove any randomness, or average over it; and let a defense's `apply_fast` agree with its `apply`."
+        "Remove any randomness, or average over it."
         for row in pl.concat(fronts).unique().sort(pl.all()).collect().to_dicts()
     ]

@@ -14,3 +14,4 @@ class Exhibit:
     table: pl.DataFrame | None = None
     figure: Figure | None = None
     chapter: str = "Attacks and defenses"
+    shown: pl.DataFrame | None = None  # the table for the page and for LaTeX, where it differs from the CSV file's

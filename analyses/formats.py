@@ -28,7 +28,6 @@ _HEADINGS = {
     "linf": "L∞",
     "series": "attack",
     "sd": "SD",
-    "linf_levels": "L∞, in levels",
     "top1": "top-1",
     "top5": "top-5",
     "paper": "paper's",
@@ -70,7 +69,7 @@ def to_display(table: pl.DataFrame) -> pl.DataFrame:
 
 def is_numeric(column: pl.Series) -> bool:
     """Of a column for display."""
-    return bool(column.str.contains(r"^(–|(-?[\d.,]+(e[+-]\d+)?%?( to )?){1,2})$").all())
+    return bool(column.str.contains(r"^(–|(at most )?(-?[\d.,]+(e[+-]\d+)?%?( to )?){1,2})$").all())
 
 
 def to_latex(table: pl.DataFrame) -> str:

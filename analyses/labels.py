@@ -1,9 +1,12 @@
 """Short names for attacks and defenses, which still tell every pair of them apart."""
 
 import json
+from collections import Counter, defaultdict
 from typing import Any
 
 import polars as pl
+
+from sweep.settings import whole_levels
 
 GROUP = ("job", "model", "attack", "goal")
 
@@ -28,27 +31,35 @@ def defense_labels(rows: pl.DataFrame) -> pl.Expr:
     return pl.lit(_labels(rows, "defense", always=("bits", "size", "quality", "form", "eps", "attack", "of")))
 
 
+def bound_label(eps: float) -> str:
+    """The bound that was used, such as 12/255 for 0.05."""
+    return f"{whole_levels(eps)}/255"
+
+
 def _labels(results: pl.DataFrame, kind: str, always: tuple[str, ...]) -> pl.Series:
     """Shows the settings in `always`, and those that vary."""
     distinct = results.select(kind, f"{kind}_params", "model").unique()
     variants = [(name, json.loads(params), model) for name, params, model in distinct.iter_rows()]
-    labels = []
-    for name, own, model in variants:
-        siblings = [
-            (other, against)
-            for other_name, other, against in variants
-            if (other_name, other.get("form")) == (name, own.get("form"))
-        ]
+
+    def among(name: str, own: dict[str, Any], model: str, key: str) -> tuple[Any, ...]:
         # Surrogates differ between models just because each is dropped from its own.
-        varying = [
-            key
-            for key in own
-            if any(
-                other.get(key) != own[key] and (key != "surrogates" or against == model) for other, against in siblings
-            )
-        ]
-        shown = dict.fromkeys([*always, *varying])
-        labels.append(" ".join([name, *(f"{key}={readable(own[key])}" for key in shown if own.get(key) is not None)]))
+        return name, own.get("form"), key, model if key == "surrogates" else None
+
+    values, keys = defaultdict(set), {key for _, own, _ in variants for key in own}
+    for name, own, model in variants:
+        for key in keys:
+            values[among(name, own, model, key)].add(repr(own.get(key)))
+
+    def label(name: str, own: dict[str, Any], model: str) -> str:
+        shown = dict.fromkeys([*always, *(key for key in own if len(values[among(name, own, model, key)]) > 1)])
+        is_bound = kind == "attack" or name == "adversarial_training"
+        texts = {key: bound_label if key == "eps" and is_bound else readable for key in shown}
+        return " ".join([name, *(f"{key}={text(own[key])}" for key, text in texts.items() if own.get(key) is not None)])
+
+    # 0.05 and 12/255 are one bound, but their runs are distinct cells.
+    asked = [(label(*variant), variant[1].get("eps")) for variant in variants]
+    spellings = Counter(text for text, _ in {(text, repr(eps)) for text, eps in asked})
+    labels = [text if spellings[text] == 1 else f"{text} (asked for as {readable(eps)})" for text, eps in asked]
     known = distinct.with_columns(label=pl.Series(labels, dtype=pl.String))
     return results.select(distinct.columns).join(known, distinct.columns, "left", maintain_order="left")["label"]
 

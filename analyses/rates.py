@@ -4,12 +4,13 @@ from statistics import NormalDist
 
 import polars as pl
 
-from sweep.analyses.labels import GROUP
+from sweep.analyses.labels import GROUP, defense_labels
+from sweep.store.clean import DEFENDED
 
 _Z = NormalDist().inv_cdf(0.975)
 ATTACKED = pl.col("status") == "ok"
 UNDEFENDED = pl.col("defense") == "none"
-EPS_LEVELS = (pl.col("eps") * 255 + 1e-9).floor().cast(pl.Int64).alias("levels")
+RIGHT_WHEN_CLEAN = pl.col("clean_predicted") == pl.col("label")
 
 
 def wilson(rate: pl.Expr, count: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
@@ -74,22 +75,40 @@ def noise(results: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def without_collapsed(results: pl.DataFrame, counts: pl.DataFrame) -> pl.DataFrame:
+    """Drops the rows of defended models that are no better than chance. `counts` are the store's `clean_counts`."""
+    collapsed = counts.filter("collapsed").select(DEFENDED).rename({"defense": "defense_name"})
+    return results.join(collapsed, collapsed.columns, "anti", maintain_order="left")
+
+
+def on_shared_images(results: pl.DataFrame) -> pl.DataFrame:
+    """Gives every defense of a model, attack and goal the same attacked cells, so that their rates compare.
+
+    Those are the cells that were attacked under each defense, on an image that each gets right when it is clean. The
+    other rows stay, as not attacked.
+    """
+    counts = ATTACKED & RIGHT_WHEN_CLEAN
+    shared = counts.sum().over(*GROUP, "clean_id", "label", "target", "repeat") == pl.n_unique("defense").over(GROUP)
+    rows = results.with_columns(status=pl.when(shared).then("status").otherwise(pl.lit("left_out")))
+    return rows.with_columns(pl.when(ATTACKED).then("success"))
+
+
 def defense_effect(results: pl.DataFrame) -> pl.DataFrame:
-    restored = (pl.col("predicted") == pl.col("label")).sum()
-    return results.group_by(*GROUP, "defense", maintain_order=True).agg(
-        **success_columns(), label_restored=restored, median_noise_rate=pl.col("defended_noise_rate").median()
+    groups = on_shared_images(results).group_by(*GROUP, "defense", maintain_order=True)
+    return groups.agg(
+        **success_columns(),
+        label_restored=(ATTACKED & (pl.col("predicted") == pl.col("label"))).sum(),
+        median_noise_rate=pl.col("defended_noise_rate").filter(ATTACKED).median(),
     )
 
 
-def clean_accuracy(results: pl.DataFrame) -> pl.DataFrame:
-    """Each image once per model and defense. `lost` and `gained` compare it with its own undefended prediction."""
-    image = ["job", "model", "clean_id", "label"]
-    correct = results.select(*image, "defense", right=pl.col("clean_predicted") == pl.col("label"))
-    correct = correct.unique(maintain_order=True)
-    paired = correct.join(correct.filter(UNDEFENDED).select(*image, before="right"), on=image, maintain_order="left")
-    right, before = pl.col("right"), pl.col("before")
+def clean_accuracy(answers: pl.DataFrame) -> pl.DataFrame:
+    """From the store's `clean_answers`. `lost` and `gained` compare each with the image's undefended prediction."""
+    image, right, before = ["job", "model", "clean_id", "label"], pl.col("right"), pl.col("before")
+    answers = answers.filter(right.is_not_null().all().over(DEFENDED))
+    paired = answers.join(answers.filter(UNDEFENDED).select(*image, before=right), image, maintain_order="left")
     low, high = wilson(right.mean(), pl.len().cast(pl.Float64))
-    return paired.group_by("job", "model", "defense", maintain_order=True).agg(
+    table = paired.group_by(DEFENDED, maintain_order=True).agg(
         images=pl.len(),
         correct=right.sum(),
         accuracy_rate=right.mean(),
@@ -98,3 +117,4 @@ def clean_accuracy(results: pl.DataFrame) -> pl.DataFrame:
         lost=(before & ~right).sum(),
         gained=(right & ~before).sum(),
     )
+    return table.with_columns(defense=defense_labels(table)).drop("defense_params")

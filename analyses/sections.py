@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import polars as pl
 
-from sweep.analyses import beyond, figures, gallery, paper1, paper2, rates, worst_case
+from sweep.analyses import beyond, figures, gallery, paper1, paper2, rates, robust_accuracy
 from sweep.analyses.budget_sections import Distances, budget_exhibits
 from sweep.analyses.exhibit import Exhibit
-from sweep.analyses.labels import labelled
+from sweep.analyses.labels import bound_label, labelled, readable
 from sweep.analyses.paper1.evidence import Evidence
+from sweep.store.clean import clean_answers, clean_counts
 from sweep.store.reader import Store
 
 
@@ -51,6 +52,9 @@ def notices(store: Store) -> Iterator[str]:
 
 def exhibits(store: Store, near: Distances) -> Iterator[Exhibit]:
     results, models = labelled(store.results_by_job.collect()), store.models.collect()
+    counts = clean_counts(store, answers := clean_answers(store))
+    if len(counts):
+        yield robust_accuracy.exhibit(store, near.linf)
     if len(results):
         yield Exhibit(
             "success",
@@ -58,20 +62,20 @@ def exhibits(store: Store, near: Distances) -> Iterator[Exhibit]:
             "The rate is successes over attacked cells, judged on the stored 8-bit image by the plain float32 model. "
             "No attack runs where the clean image already meets the goal, or where it is not applicable: the label is "
             "the target, or there is no starting point. Intervals are Wilson's, and count an image once however often "
-            "it was repeated. Medians are over successes.",
+            "it was repeated. Medians are over successes. Each model has its own attacked images, so compare models by "
+            "their robust accuracy.",
             rates.success(results),
         )
     if (results["status"] == "ok").any():
-        yield from worst_case.exhibits(results, near.linf)
         yield from budget_exhibits(results, store.traces, models, near)
-        yield from _about_attacks(store, results, models)
-    if len(results):
+        yield from _about_attacks(store, results, models, counts)
+    if len(accuracy := rates.clean_accuracy(answers)):
         yield Exhibit(
             "clean_accuracy",
             "Clean accuracy, and what the defenses cost",
             "On the selected images, with no attack. Lost and gained count the images that a defense turns from right "
             "to wrong, and from wrong to right.",
-            rates.clean_accuracy(results.with_columns(defense="defense_label")),
+            accuracy,
         )
     for number, job in enumerate(results["job"].unique(maintain_order=True), start=1):
         several = len(store.jobs) > 1
@@ -88,7 +92,9 @@ def exhibits(store: Store, near: Distances) -> Iterator[Exhibit]:
     yield from (replace(exhibit, chapter="The run") for exhibit in _about_the_run(store, models))
 
 
-def _about_attacks(store: Store, results: pl.DataFrame, models: pl.DataFrame) -> Iterator[Exhibit]:
+def _about_attacks(
+    store: Store, results: pl.DataFrame, models: pl.DataFrame, counts: pl.DataFrame
+) -> Iterator[Exhibit]:
     yield Exhibit(
         "noise",
         "Noise",
@@ -102,19 +108,22 @@ def _about_attacks(store: Store, results: pl.DataFrame, models: pl.DataFrame) ->
         "Median, quartiles and range over successes. Beside each box: successes over attacked cells.",
         figure=figures.noise_of_successes(results),
     )
-    if (results["defense"] != "none").any():
-        effect = rates.defense_effect(results)
+    effect = rates.defense_effect(rates.without_collapsed(results, counts))
+    if (effect["defense"] != "none").any():
         yield Exhibit(
             "defenses",
             "What the defenses do",
-            "Unless it is adaptive, a defense meets the finished adversarial image. The attack does not know of it, "
-            "which flatters the defense. An attack can miss its goal without the label being restored.",
+            "The rows of one model, attack and goal count the same images: those that the model gets right when clean, "
+            "without a defense and under each. A collapsed model is left out. Unless it is adaptive, a defense meets "
+            "the finished adversarial image. The attack does not know of it, which flatters the defense. An attack can "
+            "miss its goal without the label being restored.",
             effect,
         )
+    if effect.filter(~rates.UNDEFENDED)["attacked"].sum():
         yield Exhibit(
             "success_after_defenses",
             "Success after each defense",
-            "Beside each point: successes over attacked cells.",
+            "Beside each point: successes over attacked cells, which are the same for each defense.",
             figure=figures.defenses(effect),
         )
     examples = gallery.choose_examples(results)
@@ -134,11 +143,15 @@ def _about_the_run(store: Store, models: pl.DataFrame) -> Iterator[Exhibit]:
     versions = [json.loads(text) for text in store.runs.select("versions").collect().to_series()]
     latest = ", ".join(f"{name} {version}" for name, version in versions[-1].items()) if versions else ""
     if len(used):
-        readable = used.with_columns(
-            pl.col("attack_params").str.replace_all(r'[{}"]', "").str.replace_many({",": ", ", ":": "="})
-        )
-        yield Exhibit("settings", "Settings", latest and f"The last run used {latest}.", readable)
+        texts = {params: _settings_text(params) for params in used["attack_params"].unique()}
+        used = used.with_columns(pl.col("attack_params").replace_strict(texts))
+        yield Exhibit("settings", "Settings", latest and f"The last run used {latest}.", used)
 
     errors = store.errors.group_by("job", "stage", "message", maintain_order=True)
     if len(causes := errors.agg(errors=pl.len(), first_image=pl.col("image").min()).collect()):
         yield Exhibit("errors", "Errors", "Running the job again retries these.", causes)
+
+
+def _settings_text(params: str) -> str:
+    given = ((key, value) for key, value in json.loads(params).items() if value is not None)
+    return ", ".join(f"{key}={bound_label(value) if key == 'eps' else readable(value)}" for key, value in given)

@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 
 from sweep.analyses.exhibit import Exhibit
 from sweep.analyses.paper1.evidence import Evidence
-from sweep.analyses.rates import wilson
+from sweep.analyses.rates import RIGHT_WHEN_CLEAN, wilson
 from sweep.analyses.style import WIDTH, legend_below, look
 
 
@@ -24,7 +24,7 @@ def roc(adversarial: np.ndarray, clean: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 def scores(evidence: Evidence) -> pl.DataFrame:
     """A row for each success on a rightly classified image and tile size, with its clean original's values beside."""
-    eligible = evidence.runs.filter("success", pl.col("clean_predicted") == pl.col("label")).select("attack_id")
+    eligible = evidence.runs.filter("success", RIGHT_WHEN_CLEAN).select("attack_id")
     views = evidence.probe("shuffle").join(eligible, "attack_id", "semi", maintain_order="left")
     return views.group_by("model", "series", "tile", "attack_id", "clean_id", maintain_order=True).agg(
         score=-pl.mean("p_target"),

@@ -17,9 +17,13 @@ def exhibits(evidence: Evidence) -> Iterator[Exhibit]:
             images(),
             target_rate=(pl.col("predicted") == pl.col("target")).mean(),
             label_rate=(pl.col("predicted") == pl.col("label")).mean(),
+            clean_target_rate=(pl.col("clean_predicted") == pl.col("target")).mean(),
             clean_label_rate=(pl.col("clean_predicted") == pl.col("label")).mean(),
         )
-        caption = "The top class of each view. For an untargeted attack, the target is the class that it reached."
+        caption = (
+            "The top class of each view, and of the same view of its clean original. For an untargeted attack, the "
+            "target is the class that it reached."
+        )
         yield Exhibit(f"probe_{number}", f"The probe {name}", caption, table)
         clean = views.unique(["model", "clean_id", "value"]).with_columns(series=pl.lit(CLEAN), p_label="clean_p_label")
         points = pl.concat([views, clean]).select(

@@ -32,7 +32,10 @@ def _patches(evidence: Evidence, views: pl.DataFrame) -> Findings:
     facts = (
         images(),
         helps.mean().alias("helpful_tile_rate"),
-        pl.col("attack_id").filter(_HITS_TARGET).n_unique().alias("fooled_by_one_tile"),
+        pl.col("attack_id")
+        .filter(_HITS_TARGET & (pl.col("clean_predicted") != pl.col("target")))
+        .n_unique()
+        .alias("fooled_by_one_tile"),
     )
     overall = views.group_by("series", maintain_order=True).agg(facts)
     yield from for_each_attack(
@@ -124,8 +127,9 @@ def _shuffles(views: pl.DataFrame) -> Findings:
         return
 
     caption = (
-        "The top class after shuffling, with one tile order for all images of a size. With several orders, the rates "
-        "are pooled, and the range over the orders follows. The paper's columns are for its ten CNNs at 224 px."
+        "The top class after shuffling, with one tile order for all images of a size. As in the paper, each attack's "
+        "rates are over its own images, and the clean rates over all of their ancestors. With several orders, the "
+        "rates are pooled, and the range over the orders follows. The paper's columns are for its ten CNNs at 224 px."
     )
     paper = published.SHUFFLED if (views["height"] == 224).all() else published.SHUFFLED.clear()
     yield Exhibit(

@@ -9,6 +9,7 @@ from sweep.analyses.exhibit import Exhibit
 from sweep.analyses.findings import Claim, Findings, Missing, beside_paper, for_each_attack
 from sweep.analyses.paper1 import published
 from sweep.analyses.paper1.evidence import Evidence, add_probe, bim_above_ea, images, without_texture_models
+from sweep.analyses.rates import RIGHT_WHEN_CLEAN
 from sweep.analyses.style import WIDTH, wrapped
 
 _CHANGES = {f"{side}_change": pl.col(f"p_{side}") - pl.col(f"clean_p_{side}") for side in ("label", "target")}
@@ -23,14 +24,18 @@ def findings(evidence: Evidence) -> Findings:
 
 
 def _outcomes(views: pl.DataFrame, *by: str) -> pl.DataFrame:
+    """A trial counts only if the observer gets the clean image right, except in the paper's own rates."""
     is_target = (pl.col("predicted") == pl.col("target")).fill_null(False)
+    is_other = ~is_target & (pl.col("predicted") != pl.col("label"))
     return views.group_by(by, maintain_order=True).agg(
-        images(),
-        trials=pl.len(),
-        target_rate=is_target.mean(),
-        other_rate=(~is_target & (pl.col("predicted") != pl.col("label"))).mean(),
-        wrong_when_clean_rate=(pl.col("clean_predicted") != pl.col("label")).mean(),
+        images=pl.col("attack_id").filter(RIGHT_WHEN_CLEAN).n_unique(),
+        trials=RIGHT_WHEN_CLEAN.sum(),
+        wrong_when_clean=(~RIGHT_WHEN_CLEAN).sum(),
+        target_rate=is_target.filter(RIGHT_WHEN_CLEAN).mean(),
+        other_rate=is_other.filter(RIGHT_WHEN_CLEAN).mean(),
         label_drop=-pl.mean("label_change"),
+        as_in_the_paper_target_rate=is_target.mean(),
+        as_in_the_paper_other_rate=is_other.mean(),
     )
 
 
@@ -49,13 +54,17 @@ def _rates(main: pl.DataFrame, everything: pl.DataFrame) -> Findings:
         yield Missing("Section 5.1 and Table 4: transfer", add_probe("transfer", ", and a second model"))
         return
     caption = (
-        "How often another model gives the target, or a class that is neither the label nor the target. Some of the "
-        "latter are wrong on the clean image too. The label drop is the mean fall in its probability."
+        "How often another model gives the target, or a class that is neither the label nor the target. A trial needs "
+        "an observer that gets the clean image right. The rates “as in the paper” follow its definition, and count the "
+        "others too. The label drop is the mean fall in its probability, over all of them."
     )
     table = beside_paper(pooled, published.TRANSFER, "method").drop("method")
     yield Exhibit("transfer_rates", "Section 5.1. Transfer", caption, table)
-    matrix = _outcomes(everything, "series", "model", "observer")
-    caption = "In percent of the adversarial images of each row's model, whose number is in brackets."
+    matrix = _outcomes(everything, "series", "model", "observer").drop("^as_in_the_paper_.*$")
+    caption = (
+        "In percent of each row's adversarial images whose clean original the observer gets right. Their number is in "
+        "brackets."
+    )
     yield Exhibit("transfer_matrix", "Section 5.1, as a matrix", caption, matrix, _matrix(matrix))
 
 
@@ -66,27 +75,24 @@ def _matrix(table: pl.DataFrame) -> Figure:
     grid = figure.subplots(len(series), 2, squeeze=False, sharex=True, sharey="row")
     for row, name in zip(grid, series, strict=True):
         own = table.filter(series=name)
-        counts = dict(own.group_by("model").agg(pl.max("images")).iter_rows())
         for axes, column, title in zip(
             row, ("target_rate", "other_rate"), ("to the target", "to another class"), strict=True
         ):
             values = np.full((len(models), len(observers)), np.nan)
-            for model, observer, rate in own.select("model", "observer", column).iter_rows():
+            for model, observer, trials, rate in own.select("model", "observer", "trials", column).drop_nulls().rows():
                 place = models.index(model), observers.index(observer)
                 values[place] = rate
                 axes.text(
                     *place[::-1],
-                    f"{100 * rate:.0f}",
+                    f"{100 * rate:.0f} ({trials})",
                     ha="center",
                     va="center",
-                    fontsize=7,
+                    fontsize=7 if len(observers) <= 6 else 4,
                     color="white" if rate > 0.5 else "black",
                 )
             drawn = axes.imshow(values, cmap="Blues", vmin=0, vmax=1, aspect="auto")
             axes.set_title(wrapped(f"{name}: {title}", 45), fontsize=9)
-            axes.set_yticks(
-                range(len(models)), [wrapped(f"{each} ({counts.get(each, 0)})", 26) for each in models], fontsize=8
-            )
+            axes.set_yticks(range(len(models)), [wrapped(each, 26) for each in models], fontsize=8)
             axes.set_xticks(
                 range(len(observers)), [wrapped(each, 26) for each in observers], rotation=40, ha="right", fontsize=8
             )

@@ -20,13 +20,14 @@ _MEASURES = (
 def findings(evidence: Evidence) -> Findings:
     pairs, correlations = [], []
     for (job, series), runs in evidence.runs.group_by("job", "series", maintain_order=True):
-        models = runs.group_by("model", "family", "depth", "parameters", maintain_order=True).agg(pl.mean("success"))
+        models = runs.select("model", "family", "depth", "parameters").unique(maintain_order=True)
         name, measure = _robustness(runs)
         matrix, about = (
             by_image_and_model(runs, measure, models["model"].to_list()),
             {"job": job, "series": series, "measure": name},
         )
-        pairs += [about | row for row in _pairs(matrix, models)]
+        successes = by_image_and_model(runs, pl.col("success"), models["model"].to_list())
+        pairs += [about | row for row in _pairs(matrix, successes, models)]
         correlations += [about | row for row in _correlations(matrix, models)]
     if pairs:
         caption = (
@@ -56,14 +57,15 @@ def _robustness(runs: pl.DataFrame) -> tuple[str, pl.Expr]:
     )
 
 
-def _pairs(matrix: np.ndarray, models: pl.DataFrame) -> Iterator[dict[str, Any]]:
+def _pairs(matrix: np.ndarray, successes: np.ndarray, models: pl.DataFrame) -> Iterator[dict[str, Any]]:
     found = list(paired_differences(matrix))
     for pair, adjusted in zip(found, holm(np.array([each.p for each in found])).tolist(), strict=True):
+        shared = np.isfinite(matrix[:, [pair.first, pair.second]]).all(axis=1)
         yield {
             "first": models["model"][pair.first],
             "second": models["model"][pair.second],
-            "first_success_rate": models["success"][pair.first],
-            "second_success_rate": models["success"][pair.second],
+            "first_success_rate": float(successes[shared, pair.first].mean()),
+            "second_success_rate": float(successes[shared, pair.second].mean()),
             "images": pair.images,
             "difference": float(pair.difference),
             "difference_low": float(pair.low),

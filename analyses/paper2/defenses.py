@@ -9,8 +9,12 @@ from sweep.analyses.inference import estimates
 from sweep.analyses.paper2.drawing import chart, points
 from sweep.analyses.paper2.evidence import Evidence, one_job_a_dataset, origin
 from sweep.analyses.pictures import Picture, pictures
-from sweep.analyses.rates import ATTACKED, UNDEFENDED
+from sweep.analyses.rates import ATTACKED, RIGHT_WHEN_CLEAN, UNDEFENDED
 
+SURVIVAL = (
+    "The paper's measure: the share of successful attacks that survive the defense, even on an image that the defense "
+    "gets wrong by itself. The 95% intervals count an image once."
+)
 _MOST_DEFENSES_SHOWN = 4
 _IS_SQUEEZING = pl.col("defense").str.starts_with("bit_squeeze")
 
@@ -27,10 +31,11 @@ def findings(evidence: Evidence) -> Findings:
     table = estimates(
         judged,
         ("dataset", "series", "method", "defense"),
+        wrong_when_clean=~RIGHT_WHEN_CLEAN,
         label_restored=restored,
         confidence_score=pl.col("confidence").filter(restored),
         noise=pl.col("defended_noise_rate"),
-    ).rename({"label_restored": "label_restored_rate"})
+    ).rename({name: f"{name}_rate" for name in ("wrong_when_clean", "label_restored")})
     yield from _claims(table.with_columns(series=pl.format("{} on {}", "series", "dataset")))
     if judged.is_empty():
         advice = 'Add [[defenses]] named "bit_squeeze", "median" and "jpeg". They need a successful attack.'
@@ -43,14 +48,16 @@ def findings(evidence: Evidence) -> Findings:
         evidence.series,
     )
     caption = (
-        "The share of successful attacks that survive each preprocessor, over all models, with 95% intervals that "
-        f"count an image once. The attacks do not know of the defense, which flatters it. {origin(judged)}"
+        f"{SURVIVAL} It is over all models. The attacks do not know of the defense, which flatters it. {origin(judged)}"
     )
     yield Exhibit("figure_8", "Figure 8. Success after each defense", caption, figure=figure)
     caption = (
+        "Wrong when clean is the share of the same images that the defense misclassifies with no attack. "
         "The confidence score is the model's, where the label is restored. Noise is 1 − SSIM against the clean image."
     )
-    shown = table.drop("method", pl.selectors.matches("^(label_restored|confidence_score|noise)_(low|high)$"))
+    shown = table.drop(
+        "method", pl.selectors.matches("^(wrong_when_clean|label_restored|confidence_score|noise)_(low|high)$")
+    )
     yield Exhibit("figure_8_numbers", "Figure 8, in numbers", caption, shown)
 
 

@@ -4,16 +4,17 @@ import polars as pl
 
 from sweep.analyses.inference import estimates
 from sweep.analyses.labels import labelled
-from sweep.analyses.rates import ATTACKED, UNDEFENDED
+from sweep.analyses.rates import ATTACKED, UNDEFENDED, without_collapsed
 from sweep.analyses.style import series_name
+from sweep.store.clean import clean_counts
 from sweep.store.reader import Store
 
 TRAITS = "source", "family", "group", "depth", "parameters"
 MINIMISES = pl.col("eps").is_null()
 USES_GRADIENTS = pl.col("method").is_in(["bim", "pgd"])
 SPREAD = (
-    "Points are means over attacked images, failures included, with 95% intervals that count an image once. Where "
-    "some attacks failed, the share that succeeded stands beside the point."
+    "As in the paper, points are means over each model's attacked images, failures included. The 95% intervals count "
+    "an image once. Where some attacks failed, the share that succeeded stands beside the point."
 )
 ADD_MINIMISER = 'an attack that minimises its noise: "simba", "hopskipjump" or "boundary"'
 ADD_DEPTHS = "two models of one `family` that differ in `depth`"
@@ -27,7 +28,10 @@ class Evidence:
         )
         traits = self.models.select("job", "model", *TRAITS, "class_count", pixels=pl.col("height") * pl.col("width"))
         rows = labelled(store.results_by_job.collect()).join(traits, ["job", "model"], maintain_order="left")
-        self.rows = rows.with_columns(series=series_name().str.strip_suffix(", untargeted"))
+        self.clean = clean_counts(store)
+        self.all_rows = rows.with_columns(series=series_name().str.strip_suffix(", untargeted"))
+        # Attacks fail against a collapsed model, which would rank it as the most robust.
+        self.rows = without_collapsed(self.all_rows, self.clean)
         self.runs = self.rows.filter(UNDEFENDED, ATTACKED)
         self.series: list[str] = self.rows["series"].unique(maintain_order=True).to_list()
 

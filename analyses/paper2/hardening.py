@@ -7,8 +7,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from sweep.analyses.exhibit import Exhibit
 from sweep.analyses.findings import Findings, Missing, for_each_attack
 from sweep.analyses.inference import estimates
-from sweep.analyses.labels import defense_labels
-from sweep.analyses.paper2.defenses import of_successes
+from sweep.analyses.labels import GROUP, defense_labels
+from sweep.analyses.paper2.defenses import SURVIVAL, of_successes
 from sweep.analyses.paper2.drawing import chart, points
 from sweep.analyses.paper2.evidence import (
     ADD_DEPTHS,
@@ -19,7 +19,7 @@ from sweep.analyses.paper2.evidence import (
     origin,
     with_depths,
 )
-from sweep.analyses.rates import ATTACKED, UNDEFENDED, success_columns
+from sweep.analyses.rates import ATTACKED, UNDEFENDED, on_shared_images, success_columns
 from sweep.analyses.rates import of_successes as median_of_successes
 from sweep.analyses.style import WIDTH, legend_below, look
 
@@ -47,13 +47,13 @@ def findings(evidence: Evidence) -> Findings:
         figure = chart(
             [points(table, "success", quantity, panel="family", x="depth", line="series")], "Layers", evidence.series
         )
-        caption = "The share of successful attacks that survive, with 95% intervals that count an image once. "
-        caption += "Fresh attacks are made against the derived model. " * runs["adaptive"].any()
+        fresh = "Fresh attacks, which the paper lacks, are on the images that the derived model gets right. "
+        caption = f"{SURVIVAL} {fresh * runs['adaptive'].any()}"
         yield Exhibit(
             f"figure_9{letter}", f"Figure 9{letter}. {title} against depth", caption + origin(runs), table, figure
         )
-    if len(rows := evidence.rows.filter(_IS_DERIVED)):
-        yield _side_by_side(evidence, rows)
+    if len(evidence.all_rows.filter(_IS_DERIVED)):
+        yield _side_by_side(evidence)
     if len(curves := evidence.store.learning_curves.collect()):
         yield _learning_curves(curves)
 
@@ -67,49 +67,63 @@ def _claims(evidence: Evidence, squeezed: pl.DataFrame, hardened: pl.DataFrame) 
         pl.col("largest") < 0,
         "{text}",
     )
-    keys, hardened = ("job", "dataset", "series"), one_job_a_dataset(hardened)
-    before = evidence.runs.join(hardened, ["job", "model"], "semi").group_by(keys).agg(before=pl.mean("success"))
-    table = estimates(hardened, (*keys, "defense", "adaptive")).join(before, keys, maintain_order="left")
-    table = table.with_columns(series=pl.format("{} on {}, {}", "series", "dataset", "defense"))
+    keys, hardened = ("job", "dataset", "series", "defense"), one_job_a_dataset(hardened)
+    named = pl.format("{} on {}, {}", "series", "dataset", "defense")
     yield from for_each_attack(
         "Adversarial training helps: under half of the stored successes survive",
         "in Figure 9",
-        table.filter(~pl.col("adaptive")),
+        estimates(hardened.remove("adaptive"), keys).with_columns(series=named),
         pl.col("success_rate") < 0.5,
         "{success_rate:.0%} do",
     )
+    shared = on_shared_images(_beside_originals(evidence.rows.join(hardened, "job", "semi", maintain_order="left")))
+    before = pl.col("success").filter(UNDEFENDED).first().over(*GROUP, "clean_id", "label", "target", "repeat")
+    fresh = shared.with_columns(before=before).filter("adaptive")
     yield from for_each_attack(
-        "It also halves the success of a fresh attack",
+        "It also halves the success of a fresh attack, on the same images",
         "not tested",
-        table.filter("adaptive"),
+        estimates(fresh, keys, before=pl.col("before")).with_columns(series=named),
         pl.col("success_rate") < pl.col("before") / 2,
         "{success_rate:.0%}, from {before:.0%}",
     )
 
 
-def _side_by_side(evidence: Evidence, derived: pl.DataFrame) -> Exhibit:
-    plain = evidence.rows.filter(UNDEFENDED).join(derived, ["job", "model", "series"], "semi")
-    rows = pl.concat([plain, derived]).with_columns(judge=pl.coalesce("derived_model_id", "model_id"))
+def _beside_originals(rows: pl.DataFrame) -> pl.DataFrame:
+    """The derived models' rows, and their originals' under the same attacks."""
+    return rows.filter(UNDEFENDED | _IS_DERIVED, _IS_DERIVED.any().over(GROUP))
+
+
+def _side_by_side(evidence: Evidence) -> Exhibit:
+    keys = "job", "model", "series", "defense"
+    rates = (
+        on_shared_images(_beside_originals(evidence.rows))
+        .group_by(keys)
+        .agg(**success_columns(), median_l2=median_of_successes("l2"), median_queries=median_of_successes("queries"))
+    )
+    clean = evidence.clean.select(
+        *("job", "model", "defense_params"),
+        defense_name="defense",
+        collapsed=pl.when("collapsed").then(pl.lit("yes")).otherwise(pl.lit("no")),
+        clean_accuracy_rate=pl.col("clean") / pl.col("images"),
+    )
     whole = evidence.store.accuracy.select(
         "job", judge="model_id", whole_set_accuracy_rate=pl.col("top1") / pl.col("images")
     )
-    label = pl.col("label")
-    table = rows.group_by("job", "model", "series", "judge", "defense", maintain_order=True).agg(
-        cells=pl.len(),
-        clean_accuracy_rate=(pl.col("clean_predicted") == label).mean(),
-        accuracy_under_attack_rate=(
-            (pl.col("clean_predicted") == label) & (pl.coalesce("predicted", "clean_predicted") == label)
-        ).mean(),
-        **success_columns(),
-        median_l2=median_of_successes("l2"),
-        median_queries=median_of_successes("queries"),
+    table = (
+        _beside_originals(evidence.all_rows)
+        .select(*keys, "defense_name", "defense_params", judge=pl.coalesce("derived_model_id", "model_id"))
+        .unique(maintain_order=True)
+        .join(clean, ["job", "model", "defense_name", "defense_params"], maintain_order="left")
+        .join(whole.collect().unique(["job", "judge"]), ["job", "judge"], "left", maintain_order="left")
+        .join(rates, keys, "left", maintain_order="left")
+        .sort("job", "model", "series", maintain_order=True)
+        .drop("judge", "defense_name", "defense_params")
     )
-    table = table.join(whole.collect().unique(["job", "judge"]), ["job", "judge"], "left", maintain_order="left")
-    table = table.sort("job", "model", "series", maintain_order=True).drop("judge")
     caption = (
         "A derived model judges images that were made against the original, which flatters it; in an adaptive row it "
         "is attacked afresh. An attack without a bound nearly always succeeds, so compare its L2. Clean accuracy is on "
-        "the selected images, and accuracy under attack needs both the clean and the attacked image to be right."
+        "the selected images. Success is on those that the original and each of its derived models get right, and a "
+        "collapsed model has none."
     )
     return Exhibit("adversarial_training", "Adversarial training, oblivious and adaptive", caption, table)
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import polars as pl
 import typer
 
+from sweep.analyses import robust_accuracy
 from sweep.analyses.cautions import cautions
 from sweep.analyses.formats import to_display
 from sweep.analyses.labels import labelled
 from sweep.analyses.rates import overview
-from sweep.analyses.worst_case import worst_case
 from sweep.cli import INTERRUPTED
 from sweep.cli.status import error_lines
 from sweep.driver.fleet import Fleet
@@ -24,6 +24,7 @@ from sweep.planning.estimate import Estimate, estimate
 from sweep.planning.outlook import Outlook, bounds_without_images, look_ahead
 from sweep.planning.probing import ProbePlan
 from sweep.planning.study import Study
+from sweep.store.reader import Store
 from sweep.terminal import duration, printable, table
 
 
@@ -44,8 +45,7 @@ def run_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], fl
             print(f"  and {summary.models_trained:,} models trained in this run")
         if summary.probe_cells:
             print(f"  and {summary.probe_cells:,} probe cells, {summary.probe_cells_computed:,} in this run")
-        if done:
-            _print_rates(labelled(store.results_by_job.collect()))
+        _print_figures(store)
         for caution in cautions(store):
             print(printable(f"warning: {caution}"))
         print(*error_lines(store), f"Next: sweep report {shlex.quote(str(out or default_store(study)))}", sep="\n")
@@ -67,12 +67,12 @@ def plan_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], *
                 _print_estimate(estimate(study, outlook, Fleet().torch_device()))
 
 
-def _print_rates(results: pl.DataFrame) -> None:
-    rates = to_display(overview(results))
-    print(table(rates.columns, rates.iter_rows()))
-    if (results["defense"] != "none").any() and len(accuracy := worst_case(results)):
-        shown = to_display(accuracy.drop("job", "right_but_not_attacked"))
-        print("Accuracy under attack:", table(shown.columns, shown.iter_rows()), sep="\n")
+def _print_figures(store: Store) -> None:
+    accuracy = robust_accuracy.for_reading(store.robustness.collect()).drop("job")
+    for title, rows in (("Success", overview(labelled(store.results_by_job.collect()))), ("Robust accuracy", accuracy)):
+        if len(shown := to_display(rows)):
+            print(f"\n{title}:", table(shown.columns, shown.iter_rows()), sep="\n")
+    print()
 
 
 def _print_bounds(job: Job, absent: DatasetNotGiven) -> None:

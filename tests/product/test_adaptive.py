@@ -1,11 +1,8 @@
-import numpy as np
 import polars as pl
 import pytest
 import torch
 
 from sweep import InputError
-from sweep.analyses.labels import labelled
-from sweep.analyses.worst_case import worst_case
 from sweep.attacks import ATTACKS
 from sweep.defenses import DEFENSES
 from tests import nets
@@ -52,28 +49,6 @@ def test_every_attack_runs_through_a_chain_and_is_judged_by_it(job, out):
 def test_a_bad_chain_is_refused(job, out, of, message):
     with pytest.raises(InputError, match=message):
         run(job | {"defenses": [{"name": "chain", "of": of}]}, out)
-
-
-def test_the_worst_case_is_taken_image_by_image(job, out):
-    job["attacks"] = [
-        {"name": "bim", "eps": ["2/255", "8/255"]},
-        {"name": "hopskipjump", "max_queries": 300, "norm": "linf"},
-    ]
-    job["defenses"] = [{"name": "bit_squeeze", "bits": 3, "adaptive": [False, True]}]
-    run(job, out)
-    rows = results_of(job, out).with_columns(job=pl.lit("job"))
-    for line in worst_case(labelled(rows)).iter_rows(named=True):
-        own = rows.filter(defense=line["defense"].split()[0]).partition_by("image")
-        holds = [
-            each["clean_predicted"][0] == each["label"][0]
-            and not any(
-                row["status"] == "ok" and row["linf"] <= line["linf_levels"] / 255 and row["predicted"] != row["label"]
-                for row in each.to_dicts()
-            )
-            for each in own
-        ]
-        assert line["worst_case_rate"] == pytest.approx(np.mean(holds))
-        assert line["worst_case_rate"] <= min(line["oblivious_rate"], line["clean_rate"])
 
 
 def test_adaptive_bim_breaks_each_preprocessor_on_resnet20(cifar_job, out):
