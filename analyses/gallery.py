@@ -9,6 +9,7 @@ import polars as pl
 from matplotlib.figure import Figure
 
 from sweep.analyses.labels import GROUP
+from sweep.analyses.pictures import drawable
 from sweep.analyses.rates import ATTACKED, UNDEFENDED
 from sweep.analyses.style import WIDTH, wrapped
 
@@ -43,7 +44,7 @@ def gallery(
         place.suptitle(f"{wrapped(row['model'], 60)}\n{wrapped(row['attack'] + ', ' + row['goal'], 60)}", fontsize=9)
         captions = _captions(row, class_names[row["model_id"]], largest)
         for axes, picture, caption in zip(place.subplots(1, 3), pictures, captions, strict=True):
-            axes.imshow(picture, cmap="gray", vmin=0, vmax=255, interpolation="none")
+            axes.imshow(drawable(picture), cmap="gray", vmin=0, vmax=255, interpolation="none")
             axes.set(xticks=[], yticks=[], frame_on=False)
             axes.set_xlabel(caption, fontsize=8)
     return figure

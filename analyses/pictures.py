@@ -21,6 +21,11 @@ class Picture:
     options: Mapping[str, Any] | None = None
 
 
+def drawable(image: np.ndarray) -> np.ndarray:
+    """Keeps the first three bands, or the first of two. Matplotlib takes a fourth for opacity, and refuses more."""
+    return image if image.ndim == 2 else image[..., : 3 if image.shape[2] >= 3 else 1]
+
+
 def pictures(rows: Sequence[Sequence[Picture | None]], row_names: Sequence[str] = ()) -> Figure:
     columns = max(map(len, rows))
     is_field = any(each and each.unit for row in rows for each in row)
@@ -36,7 +41,7 @@ def pictures(rows: Sequence[Sequence[Picture | None]], row_names: Sequence[str] 
             axes.remove()
             continue
         options = {"cmap": "gray", "vmin": 0, "vmax": 255} if picture.options is None else picture.options
-        drawn = axes.imshow(picture.values, interpolation="none", **options)
+        drawn = axes.imshow(drawable(picture.values), interpolation="none", **options)
         axes.grid(False)
         axes.set_title(wrapped(picture.title, int(side * 15)), fontsize=8)
         name = wrapped(row_names[row], int(side * 13)) if row_names and column == 0 else ""
@@ -59,5 +64,5 @@ def mosaic(images: Sequence[np.ndarray], columns: int) -> np.ndarray:
     sheet = np.full((-(-len(images) // columns) * height, columns * width, 3), 255, dtype=np.uint8)
     for place, image in enumerate(images):
         top, left = place // columns * height, place % columns * width
-        sheet[top : top + image.shape[0], left : left + image.shape[1]] = image
+        sheet[top : top + image.shape[0], left : left + image.shape[1]] = drawable(image)
     return sheet

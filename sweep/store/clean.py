@@ -14,8 +14,19 @@ DEFENDED = ("job", "model", "defense", "defense_params")
 LEAST_IMAGES_TO_CHECK = 20
 _LEAST_ERRORS, _COLLAPSED_SHARE = 3, 0.9
 _UNDEFENDED = {"defense": pl.lit("none"), "defense_params": pl.lit("{}")}
+_PREDICTOR = "model_id", *_UNDEFENDED
 _ASKED = "label", "target", "eps", "tau", "defense", "defense_params", "adaptive", "derived_model_id"
-_FOUND = "status", "success", "predicted", "confidence", "p_label", "clean_predicted", "queries", "linf"
+_FOUND = (
+    "status",
+    "stop_reason",
+    "success",
+    "predicted",
+    "confidence",
+    "p_label",
+    "clean_predicted",
+    "queries",
+    "linf",
+)
 
 
 def is_near_chance(right: pl.Expr, images: pl.Expr, classes: pl.Expr) -> pl.Expr:
@@ -49,14 +60,17 @@ def clean_answers(store: "Store", cells: pl.DataFrame | None = None) -> pl.DataF
     cells = cells_with_results(store) if cells is None else cells
     images = cells.lazy().group_by(*DEFENDED, "question", "label", maintain_order=True)
     known = images.agg(pl.first("model_id", "judge_id", "clean_id"), pl.max("clean_predicted"))
-    stored = scan(store.layout, "predictions").select("predicted", "confidence", question="prediction_id")
+    stored = scan(store.layout, "predictions").select("predicted", "confidence", "repeatable", question="prediction_id")
     answers = known.join(stored.unique("question"), "question", "left", maintain_order="left")
     answers = answers.with_columns(predicted=pl.coalesce("clean_predicted", "predicted")).drop("clean_predicted")
     return answers.with_columns(right=pl.col("predicted") == pl.col("label")).collect()
 
 
 def clean_counts(store: "Store", answers: pl.DataFrame | None = None) -> pl.DataFrame:
-    """Gives each defended model's `images`, how many it gets right as `clean`, and whether it has `collapsed`."""
+    """Gives each defended model's `images`, how many it gets right as `clean`, and whether it has `collapsed`.
+
+    It `varies` if it was seen to answer one image in two ways.
+    """
     answers = clean_answers(store) if answers is None else answers
     favourite = pl.col("predicted").drop_nulls().mode().min()
     of_other_classes = (pl.col("predicted") == favourite).filter(pl.col("label") != favourite)
@@ -68,6 +82,7 @@ def clean_counts(store: "Store", answers: pl.DataFrame | None = None) -> pl.Data
         images=pl.len().cast(pl.Int64),
         known=pl.count("right"),
         clean=pl.sum("right").cast(pl.Int64),
+        varies=~pl.col("repeatable").all(),
         constant=one_class | (one_output & (pl.len() >= LEAST_IMAGES_TO_CHECK)),
     )
     classes = store.models.select("model_id", "class_count").unique("model_id")
@@ -75,6 +90,9 @@ def clean_counts(store: "Store", answers: pl.DataFrame | None = None) -> pl.Data
     whole = store.accuracy.select("job", "top1", judge_id="model_id", whole="images").unique(["job", "judge_id"])
     rows = counts.lazy().join(classes, "model_id", "left", maintain_order="left")
     rows = rows.join(whole, ["job", "judge_id"], "left", maintain_order="left")
+    # The few images that were classified twice may no longer be among the selected ones.
+    checks = scan(store.layout, "predictions").drop_nulls("repeatable").group_by(_PREDICTOR).agg(pl.last("repeatable"))
+    rows = rows.join(checks, left_on=_predictor(), right_on=list(_PREDICTOR), how="left", maintain_order="left")
     at_chance = (
         is_near_chance(pl.col(right), pl.col(images), pl.col("class_count"))
         for right, images in (("clean", "known"), ("top1", "whole"))
@@ -85,7 +103,15 @@ def clean_counts(store: "Store", answers: pl.DataFrame | None = None) -> pl.Data
         "images",
         clean=pl.when(pl.col("known") == pl.col("images")).then("clean"),
         collapsed=pl.any_horizontal("constant", *at_chance).fill_null(False),
+        varies=pl.col("varies") | ~pl.col("repeatable").fill_null(True),
     ).collect()
+
+
+def _predictor() -> list[pl.Expr]:
+    """Names a defended model as `predictions` does, where a derived model is one of its own, with no defense."""
+    is_derived = pl.col("judge_id") != pl.col("model_id")
+    defense = (pl.when(is_derived).then(none).otherwise(name).alias(name) for name, none in _UNDEFENDED.items())
+    return [pl.col("judge_id").alias("model_id"), *defense]
 
 
 def _complete_short_lists(cells: pl.DataFrame, predictions: pl.DataFrame) -> pl.DataFrame:
@@ -106,13 +132,7 @@ def _complete_short_lists(cells: pl.DataFrame, predictions: pl.DataFrame) -> pl.
     waiting = short.filter(pl.col("defense").is_null()).unique([*model, "image"], maintain_order=True).drop(about)
     rows = pl.concat([done, waiting.join(defenses, model, maintain_order="left_right")], how="diagonal")
 
-    # A derived model's predictions are stored as its own, with no defense.
-    is_derived = pl.col("judge_id") != pl.col("model_id")
-    wanted = rows.select(
-        "clean_id",
-        model_id="judge_id",
-        **{name: pl.when(is_derived).then(none).otherwise(name) for name, none in _UNDEFENDED.items()},
-    )
+    wanted = rows.select("clean_id", *_predictor())
     # Two revisions of a user's defense have one name, and nothing says which of them the job used.
     certain = predictions.unique("prediction_id").unique(wanted.columns, keep="none")
     looked_up = wanted.join(certain, wanted.columns, "left", maintain_order="left")

@@ -28,7 +28,9 @@ _FACED = (pl.col("defense") == "none") | pl.col("adaptive")
 _ANY_WRONG_CLASS = pl.col("target").is_null() & pl.col("tau").is_null()
 # An attack can miss its target or its `tau`, and still leave the image misclassified.
 _BREAKS = pl.col("success") | (~_ANY_WRONG_CLASS & (pl.col("predicted") != pl.col("label")) & BEATS_THE_LABEL)
-_IN_VAIN = (pl.col("status") == "ok") & (pl.col("queries") > 0) & _ANY_WRONG_CLASS & ~_BREAKS
+# A run that stopped at a success which the judge then denied did not finish its search.
+_MISLED = _FACED & pl.col("stop_reason").eq_missing("goal")
+_IN_VAIN = (pl.col("status") == "ok") & (pl.col("queries") > 0) & _ANY_WRONG_CLASS & ~_BREAKS & ~_MISLED
 _UNFINISHED = pl.col("status").is_null()
 # Each image gets the largest bound among its cells of each of these kinds.
 _KINDS = {
@@ -116,7 +118,7 @@ def _in_norm(norm: str, rows: pl.DataFrame, right: pl.DataFrame, cells: pl.DataF
     table = rows.lazy().join(sums, ["place", "eps"], "left").join(behind, ["place", "eps"], "left")
     table = table.with_columns(pl.col(sums.collect_schema().names()[2:]).fill_null(0).cast(pl.Int64))
 
-    is_usable = pl.col("clean").is_not_null() & ~pl.col("collapsed")
+    is_usable = pl.col("clean").is_not_null() & ~pl.col("collapsed") & ~pl.col("varies")
     is_known = is_usable & (pl.col("in_doubt") == 0)
     is_defended = pl.col("defense") != "none"
     return (
@@ -144,6 +146,7 @@ def _reason() -> pl.Expr:
     """The first that applies, of the reasons for which a figure can be missing."""
     reasons = {
         "collapsed: no better than chance": pl.col("collapsed"),
+        "its answers vary from one try to the next": pl.col("varies"),
         "unfinished cells": pl.col("clean").is_null() | (pl.col("awaited") > 0),
         "no attack within this bound": pl.col("not_asked") > 0,
         "no attack within this bound knew of the defense": pl.col("not_faced") > 0,

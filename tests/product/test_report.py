@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
+from sweep.analyses.paper1.transfer import _outcomes
+from sweep.analyses.pictures import Picture, mosaic, pictures
 from sweep.analyses.rates import wilson
 from sweep.analyses.report import write_report
 from tests.product.jobs import run, toy_images, undefended
@@ -37,6 +39,7 @@ def test_the_report_is_offline_complete_and_keeps_text_as_text(job, out):
     for kind, suffixes in (("tables", {".csv", ".tex"}), ("figures", {".png", ".pdf"})):
         stems = {file.stem for file in (folder / kind).iterdir()}
         assert {file.name for file in (folder / kind).iterdir()} == {a + b for a in stems for b in suffixes}
+    assert re.search("<h3>(.*)</h3>", page)[1] == "Robust accuracy"
     assert "clean prediction serves as the label" in page and "merged" in page
     assert r"\textless{}script\textgreater{}\$a\_b\%\&" in (folder / "tables/success.tex").read_text()
 
@@ -48,6 +51,22 @@ def test_the_report_is_offline_complete_and_keeps_text_as_text(job, out):
     for file in (folder / "tables").glob("*.csv"):
         header = file.read_text().partition("\n")[0]
         assert "success_rate" in header or not re.search("queries|l2|noise", header), file.name
+
+
+@pytest.mark.parametrize(("bands", "drawn"), [(1, [0] * 3), (2, [0] * 3), (4, [0, 1, 2]), (13, [0, 1, 2])])
+def test_an_image_is_drawn_whatever_its_bands(bands, drawn):
+    image = np.random.default_rng(0).integers(0, 256, (5, 5, bands), dtype=np.uint8)
+    assert (mosaic([image], 1)[:5, :5] == image[..., drawn]).all()
+    shown = pictures([[Picture(image)]]).axes[0].images[0].get_array()
+    assert (np.atleast_3d(shown) == image[..., drawn]).all()
+
+
+def test_an_observers_own_mistakes_are_no_transfer():
+    answers = [(0, 0)] * 27 + [(0, 1)] + [(2, 2)] * 6 + [(1, 1)] * 3
+    views = pl.DataFrame(answers, ["clean_predicted", "predicted"], orient="row").with_row_index("attack_id")
+    (row,) = _outcomes(views.with_columns(label=0, target=1, label_change=0.0, series=0), "series").to_dicts()
+    assert (row["trials"], row["wrong_when_clean"], row["target_rate"], row["other_rate"]) == (28, 9, 1 / 28, 0)
+    assert (row["as_in_the_paper_target_rate"], row["as_in_the_paper_other_rate"]) == (4 / 37, 6 / 37)
 
 
 def test_a_store_in_which_nothing_was_attacked_still_has_a_report(job, out):

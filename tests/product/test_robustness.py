@@ -103,7 +103,12 @@ def test_each_missing_figure_has_its_reason(out):
         "no attack within this bound": [{"eps": None, "attack": "simba", "linf": 0.5, **fooled(0)}],
         "only targeted attacks, or ones with tau": [{"target": 1}, {"tau": 0.9}],
         "unfinished cells": [{"status": None}, {"eps": 4 / 255}],
-        "some images were not searched within this bound": [{"eps": 16 / 255, **fooled(0)}],
+        "some images were not searched within this bound": [
+            {"eps": 16 / 255, **fooled(0)},
+            {"attack": "square", "stop_reason": "goal"},
+            {"attack": "transfer", "queries": 0},
+        ],
+        "its answers vary from one try to the next": [{"repeatable": False}],
     }
     cells = [cell(0, model=reason, **facts) for reason, rows in cases.items() for facts in rows]
     found = figures(
