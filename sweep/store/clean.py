@@ -92,7 +92,8 @@ def clean_counts(store: "Store", answers: pl.DataFrame | None = None) -> pl.Data
     rows = rows.join(whole, ["job", "judge_id"], "left", maintain_order="left")
     # The few images that were classified twice may no longer be among the selected ones.
     checks = scan(store.layout, "predictions").drop_nulls("repeatable").group_by(_PREDICTOR).agg(pl.last("repeatable"))
-    rows = rows.join(checks, left_on=_predictor(), right_on=list(_PREDICTOR), how="left", maintain_order="left")
+    predictor = [each.meta.undo_aliases() for each in _predictor()]
+    rows = rows.join(checks, left_on=predictor, right_on=_PREDICTOR, how="left", maintain_order="left")
     at_chance = (
         is_near_chance(pl.col(right), pl.col(images), pl.col("class_count"))
         for right, images in (("clean", "known"), ("top1", "whole"))
