@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.stopwatch import rate_of
 from benchmarks.workloads import Workload
-from sweep.kernels.execution import Forward
+from sweep.kernels.backends import Forward
 from sweep.kernels.onnx_backend import onnx_forward
 
 

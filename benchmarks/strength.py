@@ -23,7 +23,7 @@ from benchmarks.ours import run_sweep
 from benchmarks.peers import PEERS
 from benchmarks.speed import OURS, rates_of
 from benchmarks.workloads import Workload
-from sweep.kernels.execution import Forward
+from sweep.kernels.backends import Forward
 
 HEADER = "model", "attack", "budget", "by", "successes", "median L2", "queries to an equal result", "seconds to it"
 IMAGES = {"resnet20": 20, "mobilenetv3": 8}

@@ -7,7 +7,6 @@ import math
 import zlib
 
 import numpy as np
-import torch
 
 GOLDEN_RATIO = 0x9E3779B97F4A7C15
 MIXING_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)  # shift, then factor
@@ -41,11 +40,3 @@ class Draws:
     def order(self, name: str, allowed: np.ndarray) -> np.ndarray:
         """Each row's column numbers, the allowed ones first and in random order."""
         return np.argsort(self.uniform(name, allowed.shape[1]) + ~allowed, axis=1, kind="stable")
-
-    def uniform_like(self, name: str, images: torch.Tensor) -> torch.Tensor:
-        """Image-sized floats in [0, 1), from the device's own generator, which is far faster at this size."""
-        noise = torch.empty(images.shape, device=images.device)
-        generator = torch.Generator(images.device)
-        for row, seed in zip(noise, self.bits(name).tolist(), strict=True):
-            row.uniform_(generator=generator.manual_seed(seed))
-        return noise

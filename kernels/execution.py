@@ -1,33 +1,36 @@
-"""The one seam through which models run: the plain float32 module, and the fastest back ends that agree with it."""
+"""The one seam through which models run: the plain module, and fast back ends for as long as they agree with it."""
 
+import io
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property, partial
+from contextlib import contextmanager, redirect_stderr
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from sweep.kernels.cuda_graphs import GraphedForward
-from sweep.kernels.folding import folded
-from sweep.kernels.frozen_convolution import with_frozen_convolutions
-from sweep.kernels.margins import logit_margin
+from sweep.errors import CannotRun
+from sweep.kernels.backends import PLAIN, Backend, Builders, Forward, gradient_builders, score_builders, tuned
+from sweep.kernels.hazards import find_hazards, is_library_code
+from sweep.kernels.margins import same_gradients, same_logits
 from sweep.kernels.memory import is_out_of_memory
-
-Forward = Callable[[torch.Tensor], torch.Tensor]
 
 PRECISION = "float32"
 _MAX_BATCH = {"cpu": 64, "cuda": 4096}
 _MAX_BATCH_VALUES = {"cpu": 2**21, "cuda": 2**25}
-# On a CPU a tie goes to the larger batch, which also spreads the cost of the calls around it.
-_WORTHWHILE_GAIN = {"cpu": 0.95, "cuda": 1.03}
-_TUNING_SECONDS = 0.03
-_LONG_BATCH_SECONDS = 0.4  # a larger batch has nothing left to spread
+_CHECKING_SHARE = 0.01  # of the time goes to comparing real queries with the plain module
+_CLOSELY_WATCHED = 32  # images of a user's own network that are checked whatever it costs
+_MOST_REPEATS = 8
+_RANDOM = "the model answers the same image differently in eval mode; look for dropout or noise in forward()"
 
 log = logging.getLogger(__name__)
+
+
+class Disagreement(Exception):
+    """Earlier answers were not the model's own. The runner has already fallen back, so work can start again."""
 
 
 @contextmanager
@@ -40,21 +43,8 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-@dataclass(frozen=True)
-class Backend:
-    name: str
-    forward: Forward
-    batch_size: int
-    seconds_per_image: float
-
-    @property
-    def torch_threads(self) -> int:
-        """Beside ONNX Runtime, torch gets one: its idle threads would spin, and its sums would depend on them."""
-        return 1 if self.name == "onnxruntime" else torch.get_num_threads()
-
-
 class Runner:
-    """A resident model. Back ends are built, checked and tuned when first needed."""
+    """A model that is loaded on a worker. Its back ends are built, checked and tuned when they are first needed."""
 
     def __init__(
         self, network: nn.Module, example: torch.Tensor, fast: bool = True, exported: Path | None = None
@@ -62,118 +52,195 @@ class Runner:
         """`example` is one [0, 1] image, on the device to run on. `exported` is where its ONNX graph may be kept."""
         self.device, self.shape = example.device, example.shape
         self.network = network.to(self.device).eval().requires_grad_(False)
-        self._fast, self._exported = fast, exported
         noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0)).to(self.device)
         self._sample = torch.stack([example, (example + (noise - 0.5) / 8).clamp(0, 1), noise])
+        # The libraries' own layers draw no random numbers in eval mode, and treat each image by itself.
+        self._is_own_code = not is_library_code(self.network)
+        self._hazards = find_hazards(self.network, example, try_batches=self._is_own_code)
+        self._alone = self._hazards.uses_batch_mates
+        self._fast, self._exported = fast, exported
+        self.has_fallen_back = self._is_random = False
+        self._next_check, self._queries_checked, self._verdicts_repeated = 0.0, 0, 0
         self.limit_memory(1.0)
 
     def limit_memory(self, share: float) -> None:
-        """To a share of what batches and attacks' state usually take. Back ends are let go, with their buffers."""
+        """Keeps batches and attacks' state to a share of their usual size. Back ends are let go, with their buffers."""
         usual = min(_MAX_BATCH[self.device.type], _MAX_BATCH_VALUES[self.device.type] // self.shape.numel())
-        self.memory_share, self._largest_batch = share, max(1, int(usual * share))
+        self.memory_share, self._largest_batch = share, 1 if self._alone else max(1, int(usual * share))
         self.plain_batch_size = max(1, self._largest_batch // 3)
         for name in ("scores", "gradients"):
             vars(self).pop(name, None)
 
     @torch.no_grad()
     def plain(self, images: torch.Tensor) -> torch.Tensor:
-        """Logits from the module as it was given. Every verdict comes from here."""
-        return torch.cat([self.network(batch) for batch in images.split(self.plain_batch_size)])
+        """Gives the logits of the module as it was given. Every verdict comes from here."""
+        if self._is_random:
+            raise CannotRun(_RANDOM)
+        return torch.cat([self._plain_forward(batch) for batch in images.split(self.plain_batch_size)])
+
+    def confirm(self, images: torch.Tensor, logits: torch.Tensor) -> None:
+        """Classifies images again, so that no verdict rests on chance or on the other images of a batch."""
+        if not self._is_own_code or not len(images):
+            return
+        for _ in range(min(_MOST_REPEATS, math.ceil(_CLOSELY_WATCHED / len(images)))):
+            is_early = self._verdicts_repeated < _CLOSELY_WATCHED
+            again = torch.cat([self.plain(some) for some in images.split(1 if is_early else len(images))])
+            if not same_logits(again, logits):
+                self.run_images_alone()
+                self._is_random = True
+                raise CannotRun(_RANDOM)
+            self._verdicts_repeated += len(images)
+            if self._verdicts_repeated >= _CLOSELY_WATCHED:
+                return
+
+    def run_images_alone(self) -> None:
+        """Falls back to batches of one, unless it is known that the other images of a batch change nothing."""
+        if self._is_own_code and not self._alone:
+            self._alone = True
+            self._fall_back("an image got another answer in another batch, so each image now runs alone")
 
     @cached_property
     def scores(self) -> Backend:
-        name, forward = self._first_faithful(self._score_candidates(), lambda forward: forward)
-        return self._tuned(name, forward, forward)
+        """The back end that `score` uses."""
+        builders = score_builders(self.network, self._sample, self._exported) if self._can_trace else {}
+        expected = self.plain(self._sample) if builders else self._sample
+
+        def agrees(forward: Forward, count: int) -> bool:
+            return same_logits(forward(self._sample[:count].clone()), expected[:count])
+
+        name, forward = self._first_faithful(builders, agrees)
+        return tuned(name, forward, forward, self._sample[0], self._largest_batch)
 
     @cached_property
     def gradients(self) -> Backend:
-        """Its `forward` is for `input_gradient`."""
-        candidates = [("torch-folded", partial(folded, self.network))]
-        if self.device.type == "cpu" and torch.backends.mkldnn.is_available():
-            candidates.insert(0, ("onednn-folded", partial(with_frozen_convolutions, self.network)))
-        name, network = self._first_faithful(iter(candidates), _with_backward_pass)
-        return self._tuned(name, network, _with_backward_pass(network))
+        """The back end that `input_gradient` uses."""
+        if self._hazards.hides_gradient:
+            raise CannotRun(
+                "the model gives no gradient for its input, as when it is quantised or calls detach() or no_grad(); "
+                "use a black-box attack such as square"
+            )
+        can_trace = self._can_trace and not self._hazards.own_backward
+        builders = gradient_builders(self.network, self._sample) if can_trace else {}
+        # Real images follow, so one plain gradient is enough here.
+        expected = self._plain_gradient(self._sample[:1], _first_logit) if builders else (self._sample, self._sample)
+
+        def agrees(forward: Forward, count: int) -> bool:
+            logits, gradient = _differentiate(forward, self._sample[:count], _first_logit)
+            return same_logits(logits[:1], expected[0]) and same_gradients(gradient[:1], expected[1])
+
+        name, forward = self._first_faithful(builders, agrees)
+
+        def timed(images: torch.Tensor) -> torch.Tensor:
+            return _differentiate(forward, images, _first_logit)[0]
+
+        return tuned(name, forward, timed, self._sample[0], self._largest_batch)
+
+    def score(self, images: torch.Tensor, *, check: bool = False) -> torch.Tensor:
+        """Gives logits from the fastest back end. Now and then, or with `check`, some are compared with `plain`."""
+        with self._watching(backend := self.scores):
+            logits = backend.forward(images)
+        with self._sampling(backend, len(images), check) as rows:
+            if rows:
+                self.require(backend, same_logits(logits[rows], self.plain(images[rows])))
+        return logits
 
     def input_gradient(
-        self, images: torch.Tensor, objective: Forward, before: Forward = lambda images: images
+        self, images: torch.Tensor, objective: Forward, *, check: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Logits of `before(images)`, and the gradient of `objective(logits)` for each image."""
-        logits, gradient = _differentiate(lambda images: self.gradients.forward(before(images)), images, objective)
-        if gradient is not None:
-            return logits, gradient
-        if (self._expected != self._expected[0]).any():
-            raise RuntimeError("the model gives no gradient for its input; remove its detach() or no_grad()")
-        return logits, torch.zeros_like(images)
+        """Gives logits, and each image's gradient of `objective(logits)`. They are checked as `score`'s are."""
+        with self._watching(backend := self.gradients):
+            logits, gradient = _differentiate(backend.forward, images, objective)
+        with self._sampling(backend, len(images), check) as rows:
 
-    @cached_property
-    def _expected(self) -> torch.Tensor:
-        return self.plain(self._sample)
+            def of_rows(own: torch.Tensor) -> torch.Tensor:
+                return objective(logits.index_put((torch.tensor(rows, device=self.device),), own))
 
-    def _score_candidates(self) -> Iterator[tuple[str, Callable[[], Forward]]]:
-        if self.device.type == "cuda":
-            yield "cuda-graph-folded", lambda: GraphedForward(folded(self.network))
-            yield "cuda-graph", lambda: GraphedForward(self.network)
-        else:
-            from sweep.kernels.onnx_backend import onnx_forward
+            if rows:
+                expected = self._plain_gradient(images[rows], of_rows)
+                self.require(
+                    backend, same_logits(logits[rows], expected[0]) and same_gradients(gradient[rows], expected[1])
+                )
+        return logits, gradient
 
-            yield "onnxruntime", partial(onnx_forward, self.network, self._sample[:2], self._exported)
-        yield "torch-folded", partial(folded, self.network)
+    def require(self, backend: Backend, agrees: bool) -> None:
+        """Falls back unless the back end agreed with the plain module."""
+        if not agrees:
+            self._fall_back(f"{backend.name} is no longer used: it disagreed with the plain model")
 
-    def _first_faithful(
-        self, candidates: Iterator[tuple[str, Callable[[], Forward]]], exercise: Callable[[Forward], Forward]
-    ) -> tuple[str, Forward]:
-        for name, build in candidates if self._fast else ():
+    def _fall_back(self, reason: str) -> None:
+        """Gives up every fast back end, and raises Disagreement."""
+        log.warning("%s", reason)
+        self.has_fallen_back = True
+        self.limit_memory(self.memory_share)
+        raise Disagreement(reason)
+
+    @property
+    def _can_trace(self) -> bool:
+        return self._fast and not (self.has_fallen_back or self._hazards.branches)
+
+    def _first_faithful(self, builders: Builders, agrees: Callable[[Forward, int], bool]) -> tuple[str, Forward]:
+        reasons: list[str] = []
+        chosen: tuple[str, Forward] = PLAIN, self._plain_forward
+        for name, build in builders.items():
             try:
-                forward = build()
-                # Two batch sizes, neither the one traced, expose a graph that fixed its batch.
-                logits = torch.cat([exercise(forward)(batch) for batch in (self._sample, self._sample[:1])])
-                expected = torch.cat([self._expected, self._expected[:1]])
-                if ((logits - expected).abs().amax(dim=1) <= logit_margin(expected) / 2).all():
-                    return name, forward
-                log.warning("%s is not used: it disagrees with the plain model", name)
+                # torch.fx prints a traceback of its own for an error inside a graph.
+                with redirect_stderr(io.StringIO()):
+                    forward = build()
+                    # Two batch sizes, neither the one traced, expose a graph that fixed its batch.
+                    if all(agrees(forward, count) for count in {1, min(3, self._largest_batch)}):
+                        chosen = name, forward
+                        break
+                reasons.append(f"{name} disagrees with the plain model")
             except Exception as error:  # Exporters and tracers raise whatever the user's module does.
                 if is_out_of_memory(error):
                     raise
-                log.warning("%s is not used: %s", name, str(error).partition("\n")[0][:200])
-        return "torch", self.network
+                reasons.append(f"{name} cannot run it ({_first_line(error)})")
+        if reasons:
+            log.warning("%s, so %s is used", reasons[0], chosen[0])
+        return chosen
 
-    def _tuned(self, name: str, forward: Forward, timed: Forward) -> Backend:
-        """Doubles the batch until two doublings in a row gain nothing."""
-        best = Backend(name, forward, 1, self._seconds_per_image(timed, 1))
-        size = 2
-        while size <= min(self._largest_batch, 4 * best.batch_size, 2 * _LONG_BATCH_SECONDS / best.seconds_per_image):
-            try:
-                seconds = self._seconds_per_image(timed, size)
-            except Exception as error:
-                if is_out_of_memory(error):
-                    break
+    def _plain_forward(self, images: torch.Tensor) -> torch.Tensor:
+        """A copy goes in, since a module may edit its input."""
+        return self.network(images.clone())
+
+    def _plain_gradient(self, images: torch.Tensor, objective: Forward) -> tuple[torch.Tensor, torch.Tensor]:
+        return _differentiate(self._plain_forward, images, objective)
+
+    @contextmanager
+    def _watching(self, backend: Backend) -> Iterator[None]:
+        """An error in a fast back end need not be the model's."""
+        try:
+            yield
+        except Exception as error:
+            if backend.name == PLAIN or is_out_of_memory(error):
                 raise
-            if seconds * _WORTHWHILE_GAIN[self.device.type] < best.seconds_per_image:
-                best = Backend(name, forward, size, min(seconds, best.seconds_per_image))
-            size *= 2
-        return best
+            self._fall_back(f"{backend.name} is no longer used: {_first_line(error)}")
 
-    def _seconds_per_image(self, forward: Forward, size: int) -> float:
-        images = self._sample[:1].repeat(size, 1, 1, 1)
-        times: list[float] = []
-        # The first pass warms up.
-        while len(times) < 2 or sum(times[1:]) < _TUNING_SECONDS:
-            start = time.perf_counter()
-            forward(images).cpu()
-            times.append(time.perf_counter() - start)
-        return min(times) / size
+    @contextmanager
+    def _sampling(self, backend: Backend, count: int, forced: bool) -> Iterator[list[int]]:
+        """Gives the rows of a batch that are to be checked now, which is usually none."""
+        start, is_early = time.perf_counter(), self._is_own_code and self._queries_checked < _CLOSELY_WATCHED
+        if backend.name == PLAIN or not (forced or is_early or start > self._next_check):
+            yield []
+            return
+        rows = list(range(min(count, _MOST_REPEATS))) if is_early else [self._queries_checked % count]
+        self._queries_checked += len(rows)
+        yield rows
+        self._next_check = start + (time.perf_counter() - start) / _CHECKING_SHARE
 
 
 @torch.enable_grad()
-def _differentiate(
-    forward: Forward, images: torch.Tensor, objective: Forward
-) -> tuple[torch.Tensor, torch.Tensor | None]:
+def _differentiate(forward: Forward, images: torch.Tensor, objective: Forward) -> tuple[torch.Tensor, torch.Tensor]:
     images = images.detach().requires_grad_()
     logits = forward(images)
     if not logits.requires_grad:
-        return logits, None
+        return logits, torch.zeros_like(images)
     return logits.detach(), torch.autograd.grad(objective(logits).sum(), images)[0]
 
 
-def _with_backward_pass(forward: Forward) -> Forward:
-    return lambda images: _differentiate(forward, images, lambda logits: logits[:, 0])[0]
+def _first_logit(logits: torch.Tensor) -> torch.Tensor:
+    return logits[:, 0]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:160] or type(error).__name__

@@ -7,6 +7,8 @@ import torch
 from torch import fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from sweep.kernels.hazards import has_forward_hooks
+
 
 class ChannelsLast(nn.Module):
     def __init__(self, network: nn.Module) -> None:
@@ -30,11 +32,16 @@ def folded(network: nn.Module) -> nn.Module:
     calls = Counter(node.target for node in traced.graph.nodes if node.op == "call_module")
 
     def called_once(node: object) -> nn.Module | None:
+        """A module with a hook is left as it is, since the hook would see other values or be lost."""
         if isinstance(node, fx.Node) and node.op == "call_module" and calls[node.target] == 1:
-            return modules[str(node.target)]
+            module = modules[str(node.target)]
+            return None if has_forward_hooks(module) else module
         return None
 
     for node in traced.graph.nodes:
+        if node.op == "call_method" and node.target == "view":
+            # Channels-last features cannot be flattened without a copy.
+            node.target = "reshape"
         norm = called_once(node)
         if not isinstance(norm, nn.BatchNorm2d) or norm.running_mean is None:
             continue
@@ -44,4 +51,5 @@ def folded(network: nn.Module) -> nn.Module:
             traced.set_submodule(source.target, fuse_conv_bn_eval(convolution, norm))
             # timm's batch norm carries the activation that follows it.
             traced.set_submodule(node.target, getattr(norm, "act", nn.Identity()))
+    traced.recompile()
     return ChannelsLast(traced).eval().requires_grad_(False)

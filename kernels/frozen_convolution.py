@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.grad import conv2d_input
 
 from sweep.kernels.folding import folded
+from sweep.kernels.hazards import has_forward_hooks
 
 _LAYOUT = torch.channels_last
 
@@ -19,7 +20,8 @@ def with_frozen_convolutions(network: nn.Module) -> nn.Module:
     # Without the wrapper, since normalising three channels is slow once they are interleaved.
     traced = folded(network).get_submodule("network")
     for name, module in list(traced.named_modules()):
-        if type(module) is nn.Conv2d and module.padding_mode == "zeros" and not isinstance(module.padding, str):
+        is_usual = type(module) is nn.Conv2d and module.padding_mode == "zeros" and not isinstance(module.padding, str)
+        if is_usual and not has_forward_hooks(module):
             traced.set_submodule(name, _Frozen(module))
     return traced
 

@@ -12,6 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sweep.kernels.margins import same_logits
 
+_LIBRARIES = "torch.nn.", "torchvision.models.", "torchvision.ops.", "timm.", "transformers.", "sweep.models."
+_QUANTISED = "torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized"
 # These hand a tensor's values to Python, or make a shape out of them.
 _READ_VALUES = frozenset(
     "__array__ __bool__ __contains__ __dlpack__ __float__ __index__ __int__ allclose argwhere data_ptr equal "  # noqa: SIM905
@@ -26,24 +28,47 @@ class Hazards:
     branches: bool = False  # Python reads a value that depends on the image; a trace keeps only what followed once
     own_backward: bool = False  # a custom autograd function or a backward hook, which a trace drops
     uses_batch_mates: bool = False  # an image's logits depend on the other images of its batch
+    hides_gradient: bool = False  # the logits change with the image, but autograd cannot follow them
 
 
-def find_hazards(network: nn.Module, example: torch.Tensor) -> Hazards:
+def find_hazards(network: nn.Module, example: torch.Tensor, *, try_batches: bool = True) -> Hazards:
     """Runs the network on a few images. `example` is one of them, [C, H, W] in [0, 1]."""
-    with torch.inference_mode(False), torch.enable_grad():
-        image = example[None].clone().requires_grad_()
-        with _Watcher(image) as watcher:
-            logits = network(image.clone())
-        has_hooks = watcher.saw_hook or any(module._backward_hooks for module in network.modules())
-        own_backward = has_hooks or _has_custom_node(logits)
-    return Hazards(watcher.saw_value_read, own_backward, _uses_batch_mates(network, example))
-
-
-@torch.no_grad()
-def _uses_batch_mates(network: nn.Module, example: torch.Tensor) -> bool:
-    """A dim image stands beside one of the greatest contrast, which moves any statistic of the batch."""
+    # A dim image stands beside one of the greatest contrast, which moves any statistic of the batch.
     pair = torch.stack([example / 4, (example > example.mean() / 2).to(example.dtype)])
-    return not same_logits(network(pair.clone()), torch.cat([network(image[None].clone()) for image in pair]))
+    try:
+        watcher, logits = _watch(network, pair[:1].clone().requires_grad_())
+    except RuntimeError:  # Some operations refuse a tensor that needs a gradient, such as a detour through NumPy.
+        watcher, logits = _watch(network, pair[:1].clone())
+    has_hooks = watcher.saw_hook or any(module._backward_hooks for module in network.modules())
+    # Autograd passes through some quantised layers, and finds a gradient of zero.
+    hides_gradient = any(type(module).__module__.startswith(_QUANTISED) for module in network.modules())
+    uses_batch_mates = False
+    if try_batches or not logits.requires_grad:
+        with torch.no_grad():
+            alone = torch.cat([network(image[None].clone()) for image in pair])
+            uses_batch_mates = not same_logits(network(pair), alone)
+        hides_gradient |= not logits.requires_grad and not same_logits(alone[:1], alone[1:])
+    return Hazards(watcher.saw_value_read, has_hooks or _has_custom_node(logits), uses_batch_mates, hides_gradient)
+
+
+def _watch(network: nn.Module, image: torch.Tensor) -> tuple["_Watcher", torch.Tensor]:
+    with torch.enable_grad(), _Watcher(image) as watcher:
+        return watcher, network(image.clone())
+
+
+def is_library_code(network: nn.Module) -> bool:
+    """Says whether the network is made only of well-known float layers, with no hook and no replaced `forward`."""
+    return all(
+        type(module).__module__.startswith(_LIBRARIES)
+        and not has_forward_hooks(module)
+        and getattr(module, "track_running_stats", True)
+        for module in network.modules()
+    )
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Says whether calling the module runs more than its class's `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
 def _has_custom_node(logits: torch.Tensor) -> bool:

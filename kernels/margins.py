@@ -2,15 +2,32 @@
 
 import torch
 
+_MASKED = 100  # times the top logit's size
+
 
 def logit_margin(logits: torch.Tensor) -> torch.Tensor:
-    """Gives, for each image, a lead that rounding differences between back ends and machines do not overturn."""
-    return 1e-4 * logits.abs().amax(dim=1).clamp(min=10)
+    """Gives, for each image, a lead that rounding differences between back ends and machines do not overturn.
+
+    A class that is masked with a huge negative logit is left out, or no lead would ever be enough.
+    """
+    sizes, top = logits.abs(), logits.amax(dim=1, keepdim=True).abs_().clamp_(min=10)
+    return 1e-4 * (sizes * (sizes <= _MASKED * top)).amax(dim=1).clamp(min=10)
 
 
 def same_logits(logits: torch.Tensor, expected: torch.Tensor) -> bool:
     """Says whether two batches differ only by rounding. Rows that are not finite in either are the same."""
+    if logits.shape != expected.shape:
+        return False
     logits, expected = logits.float(), expected.float()
-    is_close = (logits - expected).abs().amax(dim=1) <= logit_margin(expected) / 2
+    tolerance = torch.maximum(logit_margin(expected)[:, None] / 2, 1e-5 * expected.abs())
     is_broken = ~logits.isfinite().all(dim=1) & ~expected.isfinite().all(dim=1)
-    return bool((is_close | is_broken).all())
+    return bool((((logits - expected).abs() <= tolerance).all(dim=1) | is_broken).all())
+
+
+def same_gradients(gradient: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Says whether each image's two gradients lie within a tenth of their length.
+
+    Rounding can switch a ReLU or a maximum, which moves a gradient far more than it moves the logits.
+    """
+    gap, length = (each.flatten(1).nan_to_num().norm(dim=1) for each in (gradient - expected, expected))
+    return bool((gap <= 0.1 * length).all())

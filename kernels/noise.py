@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from sweep.kernels.draws import GOLDEN_RATIO, MIXING_ROUNDS
-from sweep.kernels.transfer import beside
+from sweep.kernels.transfer import beside, per_image
 
 _EVERY_BYTE = 0x0101010101010101
 
@@ -34,6 +34,12 @@ def random_shorts(keys: np.ndarray, shape: Sequence[int], like: torch.Tensor) ->
 def random_uniform(keys: np.ndarray, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
     """Floats in [0, 1]."""
     return random_shorts(keys, shape, like).float().add_(2**15).div_(2**16 - 1)
+
+
+def random_start(clean: torch.Tensor, keys: np.ndarray, bound: np.ndarray) -> torch.Tensor:
+    """Gives floats in 0..255: the images plus uniform noise within each one's bound, rounded to whole levels."""
+    noise = random_uniform(keys, clean.shape[1:], clean).mul_(2).sub_(1).mul_(per_image(clean, bound))
+    return noise.round_().add_(clean).clamp_(0, 255)
 
 
 def random_signs(keys: np.ndarray, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -60,7 +61,9 @@ def _keep(graph: bytes, file: Path) -> None:
         draft.write_bytes(graph)
         draft.replace(file)
         total = 0
-        for each in sorted(file.parent.iterdir(), key=lambda each: -each.stat().st_mtime):
+        # Only files that are named as ours are: a digest, and then .onnx or a process number.
+        ours = (each for each in file.parent.iterdir() if re.fullmatch(r"[0-9a-f]{32}\.(onnx|\d+)", each.name))
+        for each in sorted(ours, key=lambda each: -each.stat().st_mtime):
             if (total := total + each.stat().st_size) > _KEPT_BYTES:
                 each.unlink()
 

@@ -14,8 +14,18 @@ def full_precision() -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         for device in ("cpu", "cuda"):
             stack.enter_context(torch.autocast(device, enabled=False))
-        backends: Any = torch.backends
-        for switch in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
-            stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-            switch.fp32_precision = "ieee"
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        for switch in _switches():
+            # One that follows its parent is left alone, since writing its value back would stop it from following.
+            if switch.fp32_precision != "ieee":
+                stack.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+                switch.fp32_precision = "ieee"
         yield
+
+
+def _switches() -> list[Any]:
+    """torch's precision settings, parents first. Its older calls, such as `allow_tf32`, write to these too."""
+    backends: Any = torch.backends
+    cudnn, mkldnn = backends.cudnn, backends.mkldnn
+    return [backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn, mkldnn.matmul, mkldnn.conv, mkldnn.rnn]

@@ -26,6 +26,8 @@ def fraction(text: str) -> float:
 
 def meant_level(distance: float) -> float:
     """Gives 8/255 for 0.031: a decimal of three or more places that is a whole level, rounded, means that level."""
+    if not 0 < distance < 1:
+        return distance
     places, level = -int(Decimal(str(distance)).as_tuple().exponent), round(distance * 255) / 255
     return level if places >= 3 and round(level, places) == distance else distance
 
@@ -60,6 +62,14 @@ class Settings:
     def fill(self, key: str, value: Any) -> None:
         """Sets a default that follows from other settings."""
         object.__setattr__(self, key, value)
+
+    def fill_level(self, key: str) -> None:
+        """Checks a bound, and raises it to the level that it stands for, as 0.031 does for 8/255.
+
+        One that already allows that level stays as it was written, so that its cells keep their ids.
+        """
+        self.fill(key, max(getattr(self, key), meant_level(getattr(self, key))))
+        check_pixel_distance(key, getattr(self, key), whole_level=True)
 
     def canonical(self) -> str:
         return json.dumps(dataclasses.asdict(self), sort_keys=True, separators=(",", ":"))

@@ -147,6 +147,10 @@ class Attack(ABC, Generic[S, State]):
         """The current images in 0..255 levels, for an attack whose result is not the best image that it asked about."""
         return None
 
+    def stays_on_levels(self, state: State) -> np.ndarray | bool:
+        """Says which cells' iterates always have 8 bits, which spares the engine from checking them rounded."""
+        return False
+
 
 class FloatAttack(Attack[S, State]):
     """Asks about images between the 8-bit levels. The engine looks for an 8-bit success along its `iterate`."""

@@ -1,5 +1,7 @@
 """The basic iterative method (Kurakin, Goodfellow and Bengio, 2016), as paper 1 ran it: every step, no early stop.
 
+The result is the last iterate if that is a success once rounded, and otherwise the strongest success on the way.
+
 Departures: the bound is rounded down to whole 8-bit levels, so that the saved image keeps it; and the loss is the
 log-odds, whose gradient has the cross-entropy's sign but does not vanish on a confident model.
 """
@@ -16,7 +18,7 @@ from sweep.engine.rows import Rows
 from sweep.errors import InputError
 from sweep.kernels.sign_step import sign_step
 from sweep.kernels.transfer import beside, take
-from sweep.settings import LARGEST_COUNT, check_pixel_distance, setting
+from sweep.settings import LARGEST_COUNT, check_pixel_distance, meant_level, setting
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,8 @@ class BimSettings(BoundedSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.alpha is None:
-            self.fill("alpha", self.eps / min(4, self.steps))
+            self.fill("alpha", self.bound / 255 / min(4, self.steps))
+        self.fill("alpha", meant_level(self.alpha))
         check_pixel_distance("alpha", self.alpha, whole_level=False)
         if round(self.alpha * self.steps * 255, 6) < 1:
             raise InputError(f"alpha: {self.steps} steps of {self.alpha:g} are too small to change an 8-bit image")
@@ -55,7 +58,7 @@ class Bim(Attack[BimSettings, Iterates]):
     """Basic iterative method: signed gradient steps within an L∞ bound."""
 
     name = "bim"
-    revision = 1
+    revision = 2
     settings = BimSettings
     feedback = Feedback.GRADIENTS
     stops_at_goal = False
@@ -74,3 +77,6 @@ class Bim(Attack[BimSettings, Iterates]):
 
     def iterate(self, state: Iterates, rows: np.ndarray) -> torch.Tensor:
         return take(state.levels, rows)
+
+    def stays_on_levels(self, state: Iterates) -> np.ndarray:
+        return state.step % 1 == 0

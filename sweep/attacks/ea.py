@@ -22,7 +22,7 @@ from sweep.engine.rows import Rows
 from sweep.kernels.draws import Draws
 from sweep.kernels.evolve import Brood, breed
 from sweep.kernels.offsets import offsets_to_input
-from sweep.settings import check_pixel_distance, setting
+from sweep.settings import check_pixel_distance, meant_level, setting
 
 FIRST_SIZE, SLOTS = 40, 60
 ELITE, LARGEST_MIDDLE, LARGEST_KEEP = 10, 20, 30
@@ -38,7 +38,7 @@ class EaSettings(BlackBoxSettings, BoundedSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        alpha = max(self.bound / 4, 1) / 255 if self.alpha is None else self.alpha
+        alpha = max(self.bound / 4, 1) / 255 if self.alpha is None else meant_level(self.alpha)
         check_pixel_distance("alpha", alpha, whole_level=True)
         self.fill("alpha", round(alpha * 255) / 255)
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from sweep.settings import LARGEST_COUNT, Settings, check_pixel_distance, setting, whole_levels
+from sweep.settings import LARGEST_COUNT, Settings, setting, whole_levels
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class AttackSettings(Settings, ABC):
 
 
 def eps_setting(default: float) -> Any:
-    return setting(default, "L∞ bound on [0, 1] pixels, rounded down to whole 8-bit levels")
+    return setting(default, "L∞ bound on [0, 1] pixels, in whole 8-bit levels: 0.031 is 8/255, and 0.05 is 12/255")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class BoundedSettings(AttackSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_pixel_distance("eps", self.eps, whole_level=True)
+        self.fill_level("eps")
 
     @property
     def bound(self) -> int:

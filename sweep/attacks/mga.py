@@ -30,7 +30,6 @@ TRANSFER_STEP = 0.01
 class MgaSettings(BlackBoxSettings, BoundedSettings):
     default_max_queries = 1000
 
-    # Paper 2 writes it as 0.047, which would round down to 11 levels.
     eps: float = eps_setting(12 / 255)
     surrogates: tuple[str, ...] = setting((), "models that start the population: names, tags, or zoo or timm names")
     transfer_steps: int = setting(10, "MI-FGSM steps on the surrogates", low=1, high=10_000)

@@ -1,11 +1,11 @@
-"""Projected gradient descent (Madry et al., 2018): BIM from a uniformly random point within the bound."""
+"""Projected gradient descent (Madry et al., 2018): BIM from a uniformly random 8-bit image within the bound."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sweep.attacks.base import Cells
 from sweep.attacks.bim import Bim, BimSettings, Iterates
-from sweep.kernels.transfer import beside
+from sweep.kernels.noise import random_start
 from sweep.settings import LARGEST_COUNT, setting
 
 
@@ -18,11 +18,10 @@ class Pgd(Bim):
     """Projected gradient descent: BIM from a random start."""
 
     name = "pgd"
-    revision = 1
+    revision = 2
     settings = PgdSettings
 
     def start(self, cells: Cells, settings: Sequence[BimSettings]) -> Iterates:
         state = super().start(cells, settings)
-        noise = cells.draws().uniform_like("start", state.levels) * 2 - 1
-        state.levels.add_(noise * beside(noise, cells.bound).view(-1, 1, 1, 1)).clamp_(0, 255)
+        state.levels = random_start(cells.clean, cells.draws().bits("start"), cells.bound)
         return state

@@ -7,7 +7,7 @@ import torch
 
 from sweep.defenses.base import Defense
 from sweep.errors import InputError
-from sweep.settings import check_pixel_distance, setting
+from sweep.settings import setting
 from sweep.training.settings import MOST_EPOCHS, TrainingSettings
 
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -45,7 +45,7 @@ class AdversarialTraining(Defense):
             if getattr(self, key) is None:
                 self.fill(key, value)
         if self.form == "madry":
-            check_pixel_distance("eps", self.eps, whole_level=True)
+            self.fill_level("eps")
 
     @property
     def training(self) -> TrainingSettings:

@@ -17,17 +17,21 @@ class Defense(Settings, ABC):
 
     @abstractmethod
     def apply(self, images: torch.Tensor) -> torch.Tensor:
-        """[N, C, H, W] pixels in [0, 1], in and out. It must leave `images` as they are."""
+        """[N, C, H, W] pixels in [0, 1], in and out."""
 
     def apply_fast(self, images: torch.Tensor) -> torch.Tensor:
         """For an adaptive attack's queries. Verdicts use `apply`."""
         return self.apply(images)
 
-    def apply_with_gradient(self, images: torch.Tensor) -> torch.Tensor:
+    def apply_with_gradient(self, images: torch.Tensor, *, fast: bool = True) -> torch.Tensor:
         """Without a useful gradient of its own, it passes back the model's (BPDA; Athalye et al., 2018)."""
-        if self.differentiable:
-            return self.apply_fast(images)
-        return self.apply_fast(images.detach()) + (images - images.detach())
+        # A copy goes in, since a user's defense may edit its input.
+        defended = (self.apply_fast if fast else self.apply)(
+            (images if self.differentiable else images.detach()).clone()
+        )
+        if self.differentiable and defended.requires_grad:
+            return defended
+        return defended.detach() + (images - images.detach())
 
     def identity(self) -> tuple[Any, ...]:
         return self.name, self.revision, self.canonical()

@@ -26,8 +26,8 @@ class Chain(Defense):
     def apply_fast(self, images: torch.Tensor) -> torch.Tensor:
         return functools.reduce(lambda seen, link: link.apply_fast(seen), self.of, images)
 
-    def apply_with_gradient(self, images: torch.Tensor) -> torch.Tensor:
-        return functools.reduce(lambda seen, link: link.apply_with_gradient(seen), self.of, images)
+    def apply_with_gradient(self, images: torch.Tensor, *, fast: bool = True) -> torch.Tensor:
+        return functools.reduce(lambda seen, link: link.apply_with_gradient(seen, fast=fast), self.of, images)
 
     def canonical(self) -> str:
         links = [{"name": link.name, **json.loads(link.canonical())} for link in self.of]

@@ -11,14 +11,18 @@ import torch
 
 from sweep.attacks.base import Attack, Feedback, Stop
 from sweep.defenses.base import Defense, NoDefense
+from sweep.engine.goals import Goals
 from sweep.engine.messages import NOT_FINITE, AttackRun, AttackTask, Failure
 from sweep.engine.oracle import Oracle
+from sweep.engine.results import Ended, settle
 from sweep.engine.running import Running
-from sweep.kernels.execution import Runner, torch_threads
+from sweep.kernels.execution import Disagreement, Runner, torch_threads
 
 # A round this long hides the cost of its own bookkeeping.
 _ROUND_SECONDS = 0.1
 _STATE_BYTES = {"cpu": 2**28, "cuda": 2**31}
+# A snapshot without this mark may come from the back end that was given up.
+_AFTER_FALLBACK = "after_fallback"
 
 
 class Batcher:
@@ -39,7 +43,8 @@ class Batcher:
         self._running: Running | None = None
         self._round: Iterator[None] | None = None
         self.rounds, self._round_seconds = 0, 0.0
-        self._ended: list[tuple[AttackTask, AttackRun | Failure]] = []
+        self._ended: list[Ended] = []
+        self._is_checked = False
 
     def __len__(self) -> int:
         return len(self.tasks) + len(self.waiting)
@@ -47,24 +52,21 @@ class Batcher:
     @torch.no_grad()
     def run(self, seconds: float) -> list[tuple[AttackTask, AttackRun | Failure]]:
         """Works until time is up or no cell is left, and gives the cells that ended. A round can span calls."""
-        now = time.perf_counter()
-        deadline = now + seconds
-        with torch_threads(self.oracle.backend.torch_threads):
-            while len(self) and now < deadline:
-                self._round = self._round or self._play_round()
-                try:
-                    next(self._round)
-                except StopIteration:
-                    self._round = None
-                before, now = now, time.perf_counter()
-                self._round_seconds += now - before
-        ended, self._ended = self._ended, []
-        return ended
+        while True:
+            try:
+                self._play_for(seconds)
+                results = settle(self._ended, self.oracle, self.runner)
+            except Disagreement:
+                self._start_again()
+            else:
+                self._ended = []
+                return results
 
     def snapshot(self, row: int) -> bytes:
         """The running cell as of its last complete round."""
         assert self._running is not None
-        return safetensors.numpy.save(self._running.read_row(row))
+        mark = {_AFTER_FALLBACK: np.ones(1)} if self.oracle.has_fallen_back else {}
+        return safetensors.numpy.save(self._running.read_row(row) | mark)
 
     def release(self, count: int) -> dict[str, bytes | None]:
         """Gives up `count` cells, the waiting ones first. Each key maps to its snapshot if it was running."""
@@ -77,6 +79,28 @@ class Batcher:
             self._round = None
             self._keep_first(staying)
         return released
+
+    def _play_for(self, seconds: float) -> None:
+        if self.waiting and not self._is_checked:
+            self._is_checked, task = True, self.waiting[0]
+            image = (torch.tensor(task.clean[None]).contiguous() / 255).to(self.runner.device)
+            self.oracle.check_fast_paths(image, Goals.of([task.goal]))
+        now = time.perf_counter()
+        deadline = now + seconds
+        with torch_threads(self.oracle.backend.torch_threads):
+            while len(self) and now < deadline:
+                self._round = self._round or self._play_round()
+                try:
+                    next(self._round)
+                except StopIteration:
+                    self._round = None
+                before, now = now, time.perf_counter()
+                self._round_seconds += now - before
+
+    def _start_again(self) -> None:
+        """Every cell that is still here may have been told wrong answers."""
+        self.waiting.extendleft(reversed([*(each.task for each in self._ended), *self.tasks]))
+        self.tasks, self._ended, self._running, self._round = [], [], None, None
 
     def _play_round(self) -> Iterator[None]:
         """Yields after each batch."""
@@ -110,7 +134,9 @@ class Batcher:
         for row, task in enumerate(tasks):
             if task.snapshot:
                 try:
-                    running.write_row(row, safetensors.numpy.load(task.snapshot))
+                    saved = safetensors.numpy.load(task.snapshot)
+                    if saved.pop(_AFTER_FALLBACK, None) is not None or not self.oracle.has_fallen_back:
+                        running.write_row(row, saved)
                 except (ValueError, safetensors.SafetensorError):
                     # Draws depend only on the cell, so starting again costs time and changes no result.
                     continue
@@ -124,7 +150,8 @@ class Batcher:
             counts = int(cells.queries[row]), int(cells.steps[row]), float(ledger.seconds[row])
             flat = int(ledger.zero_gradients[row]) if self.attack.feedback is Feedback.GRADIENTS else None
             run = AttackRun(image, stop.name.lower(), *counts, ledger.trace_of(row), self.oracle.backend.name, flat)
-            self._ended.append((task, Failure(task.key, NOT_FINITE) if stop is Stop.ERROR else run))
+            spares = None if self._running.passed is None else self._running.passed.spares(ledger, row)
+            self._ended.append(Ended(task, Failure(task.key, NOT_FINITE) if stop is Stop.ERROR else run, spares))
 
         # Places are filled where they are, first by waiting cells and then by the last ones, so little is copied.
         if tasks := self._next_waiting(len(rows)):

@@ -27,28 +27,42 @@ class Goals(Rows):
             least_odds=np.array([np.log(goal.tau / (1 - goal.tau)) if goal.tau else -np.inf for goal in goals]),
         )
 
-    def ascent(self, logits: torch.Tensor) -> torch.Tensor:
-        """What a white-box attack climbs. Its gradient is the cross-entropy's, up to a positive factor per image."""
-        odds = _log_odds(logits, beside(logits, self.pivot))
-        return torch.where(beside(logits, self.targeted), odds, -odds)
+    def score(self, logits: torch.Tensor) -> torch.Tensor:
+        """Gives what an attack climbs. Without a tau its gradient is the cross-entropy's, times a positive factor."""
+        pivot = beside(logits, self.pivot)
+        odds = _log_odds(logits, pivot)
+        score = torch.where(beside(logits, self.targeted), odds, -odds)
+        # Untargeted with a tau, some one wrong class has to become confident: lowering the label is not enough.
+        if (needs_a_rival := ~self.targeted & np.isfinite(self.least_odds)).any():
+            rival = logits.scatter(1, pivot[:, None], -torch.inf).argmax(dim=1)
+            score = torch.where(beside(logits, needs_a_rival), _log_odds(logits, rival), score)
+        return score
 
     def assess(self, logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each image's score (NaN if a logit is not finite), its margin, and whether it safely meets the goal."""
+        """Gives each image's score (NaN if a logit is not finite), its margin, and whether it safely meets the goal."""
         # In float64, so that a float32 score does not depend on its place in the batch.
         logits = logits.double()
-        pivot, targeted, least_odds = (beside(logits, array) for array in (self.pivot, self.targeted, self.least_odds))
-        rival_logit, rival = logits.scatter(1, pivot[:, None], -torch.inf).max(dim=1)
-        gap = logits.gather(1, pivot[:, None])[:, 0] - rival_logit
-        lead = torch.where(targeted, gap, -gap)
-        score = self.ascent(logits)
-        # Untargeted with a tau, some one wrong class has to become confident: lowering the label is not enough.
-        if (~self.targeted & np.isfinite(self.least_odds)).any():
-            score = torch.where(targeted | least_odds.isinf(), score, _log_odds(logits, rival))
-        safety = logit_margin(logits)
-        met = torch.minimum(lead, score - least_odds) > safety
+        lead, score, safety = self._lead(logits)[0], self.score(logits), logit_margin(logits)
+        met = torch.minimum(lead, score - beside(logits, self.least_odds)) > safety
         found = torch.stack([torch.where(safety.isfinite(), score, torch.nan), lead, met]).float().cpu().numpy()
         any_wrong_class = ~self.targeted & np.isinf(self.least_odds)
         return found[0], np.where(any_wrong_class, found[1], found[0]), found[2] > 0
+
+    def are_reached(self, logits: torch.Tensor) -> np.ndarray:
+        """Gives the verdict on each image. A tie is no success.
+
+        It asks at most half of the lead that `assess` does, so that rounding cannot take an attack's success away.
+        """
+        logits = logits.double()
+        lead, compared = self._lead(logits)
+        is_confident = self.score(logits) >= beside(logits, self.least_odds)
+        return ((lead > logit_margin(compared) / 2) & is_confident).cpu().numpy()
+
+    def _lead(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Gives the wanted class's lead over its nearest rival, and those two logits."""
+        pivot = beside(logits, self.pivot)[:, None]
+        own, rival = logits.gather(1, pivot)[:, 0], logits.scatter(1, pivot, -torch.inf).amax(dim=1)
+        return torch.where(beside(logits, self.targeted), own - rival, rival - own), torch.stack([own, rival], dim=1)
 
 
 def _log_odds(logits: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:

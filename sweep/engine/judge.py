@@ -7,12 +7,14 @@ import numpy as np
 import torch
 
 from sweep.defenses.base import Defense, NoDefense
-from sweep.engine.messages import NOT_FINITE, Failure, Goal, JudgeTask, Verdict
-from sweep.errors import describe
-from sweep.kernels.execution import Runner
-from sweep.kernels.margins import logit_margin
+from sweep.engine.goals import Goals
+from sweep.engine.messages import NOT_FINITE, Failure, JudgeTask, Verdict
+from sweep.errors import CannotRun, describe
+from sweep.kernels.execution import Disagreement, Runner
+from sweep.kernels.margins import same_logits
 from sweep.kernels.memory import is_out_of_memory
 from sweep.kernels.similarity import WINDOW, Similarity
+from sweep.kernels.transfer import take
 
 # Paper 2 measured SSIM with a data range of 2, and on CIFAR after normalising by these.
 _PAPER_RANGE = 2.0
@@ -41,9 +43,9 @@ def judge(
             defended = defense.apply(images[rows])
             if defended.shape != (len(rows), *images.shape[1:]):
                 raise ValueError(f"{defense.name} must keep the images' shape")
-            logits = runner.plain(defended).cpu()
+            logits, won = _classify(runner, defended, [tasks[row] for row in rows], defense)
         except Exception as error:  # One defense's failure must not lose the attack or the other verdicts.
-            if is_out_of_memory(error):
+            if is_out_of_memory(error) or isinstance(error, CannotRun):
                 raise
             if len(tasks) > 1:
                 return [each for task in tasks for each in judge(runner, [task], checked)]
@@ -52,15 +54,13 @@ def judge(
         rates = [noise[row].get("noise_rate") for row in rows]
         if rates[0] is not None and not isinstance(defense, NoDefense):
             rates = _noise_rates(Similarity(clean[rows], defended).ssim(1.0))
-        for row, own_logits, rate in zip(rows, logits, rates, strict=True):
-            finite = own_logits.isfinite().all()
-            task = tasks[row]
-            verdicts[row, defense] = _verdict(own_logits, task.goal, rate) if finite else Failure(task.key, NOT_FINITE)
+        for row, own, success, rate in zip(rows, logits, won, rates, strict=True):
+            verdicts[row, defense] = _verdict(own, tasks[row], bool(success), rate)
         first = verdicts[rows[0], defense]
         if checked is not None and defense not in checked and tasks[0].goal is None and isinstance(first, Verdict):
             checked.add(defense)
-            gap = (runner.plain(defense.apply(images[rows[:1]])).cpu() - logits[:1]).abs().max()
-            verdicts[rows[0], defense] = replace(first, repeatable=bool(gap <= logit_margin(logits[:1])))
+            again = runner.plain(defense.apply(images[rows[:1]])).cpu()
+            verdicts[rows[0], defense] = replace(first, repeatable=same_logits(again, logits[:1]))
     return [([verdicts[row, defense] for defense in task.defenses], noise[row]) for row, task in enumerate(tasks)]
 
 
@@ -68,14 +68,33 @@ def _to_input(images: list[np.ndarray], runner: Runner) -> torch.Tensor:
     return (torch.from_numpy(np.stack(images)) / 255).to(runner.device)
 
 
-def _verdict(logits: torch.Tensor, goal: Goal | None, noise_rate: float | None) -> Verdict:
-    probability = logits.double().softmax(dim=0).numpy()
+def _classify(
+    runner: Runner, images: torch.Tensor, tasks: list[JudgeTask], defense: Defense
+) -> tuple[torch.Tensor, np.ndarray]:
+    """Gives the logits of defended images, and which are successes."""
+    known = [task.logits for task in tasks if task.logits is not None and task.defenses[0] == defense]
+    is_known = len(known) == len(tasks)
+    logits = torch.from_numpy(np.stack(known)) if is_known else runner.plain(images).float().cpu()
+    if not (goals := [task.goal for task in tasks if task.goal]):
+        return logits, np.zeros(len(tasks), dtype=bool)
+    won = Goals.of(goals).are_reached(logits)
+    try:
+        if not is_known:
+            runner.confirm(take(images, np.flatnonzero(won)), logits[won].to(runner.device))
+    except Disagreement:
+        return _classify(runner, images, tasks, defense)
+    return logits, won
+
+
+def _verdict(logits: torch.Tensor, task: JudgeTask, success: bool, noise_rate: float | None) -> Verdict | Failure:
+    if not logits.isfinite().all():
+        return Failure(task.key, NOT_FINITE)
+    goal, probability = task.goal, logits.double().softmax(dim=0).numpy()
     top5 = np.argsort(-logits.numpy(), kind="stable")[:5].tolist()
     predicted, confidence = top5[0], float(probability[top5[0]])
     if goal is None:
         return Verdict(predicted, confidence, top5)
     p_target = None if goal.target is None else float(probability[goal.target])
-    success = goal.met_by(predicted, confidence)
     return Verdict(predicted, confidence, top5, success, float(probability[goal.label]), p_target, noise_rate)
 
 

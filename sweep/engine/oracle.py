@@ -1,29 +1,47 @@
 """Answers an ask: makes its images a block at a time, and runs them through the model in batches."""
 
+import logging
 from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask
-from sweep.defenses.base import Defense
+from sweep.defenses.base import Defense, NoDefense
 from sweep.engine.goals import Goals
-from sweep.kernels.execution import Runner, torch_threads
+from sweep.kernels.backends import PLAIN, Backend
+from sweep.kernels.execution import Disagreement, Runner, torch_threads
+from sweep.kernels.margins import same_logits
 from sweep.kernels.noise import largest
-from sweep.kernels.transfer import BLOCK_VALUES, beside
+from sweep.kernels.transfer import BLOCK_VALUES, beside, take
+
+log = logging.getLogger(__name__)
 
 
 class Oracle:
+    """The model as an attack meets it: behind its defense, and with any surrogates.
+
+    Each method raises Disagreement when a fast path turns out not to be the user's model or defense.
+    """
+
     def __init__(self, runner: Runner, surrogates: Sequence[Runner], defense: Defense, *, white_box: bool) -> None:
-        self._defense = defense
-        self.backend = runner.gradients if white_box else runner.scores
+        self.defense, self.is_defended = defense, not isinstance(defense, NoDefense)
+        self._runner, self._surrogates, self._white_box = runner, surrogates, white_box
+        self._defends_fast, self.defense_is_random = True, False
+        self._threads = torch.get_num_threads()
         self.queries = 0
         # What one image through the surrogates costs, in queries.
         self.surrogate_cost = (
             sum(each.gradients.seconds_per_image for each in surrogates) / self.backend.seconds_per_image
         )
-        self._runner, self._surrogates, self._white_box = runner, surrogates, white_box
-        self._threads = torch.get_num_threads()
+
+    @property
+    def backend(self) -> Backend:
+        return self._runner.gradients if self._white_box else self._runner.scores
+
+    @property
+    def has_fallen_back(self) -> bool:
+        return not self._defends_fast or any(each.has_fallen_back for each in (self._runner, *self._surrogates))
 
     def answer(self, ask: Ask, paid: np.ndarray, free: np.ndarray, goals: Goals) -> Generator[None, None, Answers]:
         """The model answers the `paid` positions, and the surrogates the `free` ones. Yields after each batch.
@@ -38,9 +56,7 @@ class Oracle:
 
         def add_gradient(runner: Runner, rows: np.ndarray, images: torch.Tensor) -> torch.Tensor:
             assert gradient is not None
-            batch, slopes = runner.input_gradient(
-                images, goals.take(ask.owner[rows]).ascent, self._defense.apply_with_gradient
-            )
+            batch, slopes = self._differentiate(runner, images, goals.take(ask.owner[rows]))
             gradient.index_add_(0, beside(gradient, rows), slopes)
             return batch
 
@@ -48,7 +64,7 @@ class Oracle:
             if self._white_box:
                 logits.append(add_gradient(self._runner, rows, images))
             else:
-                logits.append(self.backend.forward(self._defense.apply_fast(images)))
+                logits.append(self._runner.score(self._defended(images)))
             self.queries += len(rows)
             yield
         for surrogate in self._surrogates if len(free) else ():
@@ -62,6 +78,54 @@ class Oracle:
         if steepness is not None:
             score[~np.isfinite(steepness)] = np.nan
         return Answers(met, score, margin, gradient, steepness)
+
+    def glance(self, images: torch.Tensor) -> torch.Tensor:
+        """Gives logits that the attack is not told, and which are therefore no query."""
+        backend = self.backend
+        return torch.cat([backend.forward(self._defended(batch)) for batch in images.split(backend.batch_size)])
+
+    def check_fast_paths(self, image: torch.Tensor, goal: Goals) -> None:
+        """Compares every fast back end with its plain model on one real image, [1, C, H, W]."""
+        if self.backend.name != PLAIN and not self._white_box:
+            self._runner.score(self._defended(image), check=True)
+        for runner in (*[self._runner] * self._white_box, *self._surrogates):
+            if runner.gradients.name != PLAIN:
+                runner.input_gradient(self._defended(image), goal.score, check=True)
+
+    def verdict_logits(self, images: torch.Tensor, goals: Goals) -> torch.Tensor:
+        """Gives the plain model's logits for attacks' results, and checks that the attacks were told the same.
+
+        For gradients, only failures are compared, since a success stands whatever led to it.
+        """
+        defended = self.defense.apply(images.clone()) if self.is_defended else images
+        if self.is_defended and self._defends_fast and not torch.allclose(self._defended(images), defended, atol=1e-4):
+            self._defends_fast = False
+            self.defense_is_random = not torch.equal(self.defense.apply(images.clone()), defended)
+            if not self.defense_is_random:
+                log.warning("%s's apply_fast is no longer used: it disagreed with its apply", self.defense.name)
+                raise Disagreement
+        logits = self._runner.plain(defended)
+        backend, won = self.backend, goals.are_reached(logits)
+        self._runner.confirm(take(defended, np.flatnonzero(won)), take(logits, np.flatnonzero(won)))
+        if backend.name != PLAIN and len(rows := np.flatnonzero(~(won & self._white_box))):
+            told = torch.cat([backend.forward(batch) for batch in take(defended, rows).split(backend.batch_size)])
+            self._runner.require(backend, same_logits(told, take(logits, rows)))
+        return logits
+
+    def _defended(self, images: torch.Tensor) -> torch.Tensor:
+        """A copy goes in, since a user's defense may edit its input."""
+        if not self.is_defended:
+            return images
+        return (self.defense.apply_fast if self._defends_fast else self.defense.apply)(images.clone())
+
+    @torch.enable_grad()
+    def _differentiate(self, runner: Runner, images: torch.Tensor, goals: Goals) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self.is_defended:
+            return runner.input_gradient(images, goals.score)
+        images = images.detach().requires_grad_()
+        defended = self.defense.apply_with_gradient(images, fast=self._defends_fast)
+        logits, slopes = runner.input_gradient(defended, goals.score)
+        return logits, torch.autograd.grad(defended, images, slopes)[0]
 
     def _batches(self, ask: Ask, rows: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
         block = size * max(1, BLOCK_VALUES // (size * self._runner.shape.numel()))

@@ -9,7 +9,7 @@ import torch
 
 from sweep.engine.messages import NOT_FINITE, Failure, Measured, ProbeTask
 from sweep.images.pixels import Shape
-from sweep.kernels.execution import Runner, torch_threads
+from sweep.kernels.execution import Disagreement, Runner, torch_threads
 from sweep.kernels.transfer import BLOCK_VALUES
 from sweep.probes.base import Columns, Pair, Probe
 
@@ -20,8 +20,16 @@ def plan_of(task: ProbeTask) -> Columns:
     return {name: column[rows] for name, column in whole.items()}
 
 
-@torch.no_grad()
 def measure(runner: Runner, tasks: Sequence[ProbeTask]) -> list[Measured | Failure]:
+    """Shows the model every view of the tasks."""
+    try:
+        return _measure(runner, tasks)
+    except Disagreement:
+        return _measure(runner, tasks)
+
+
+@torch.no_grad()
+def _measure(runner: Runner, tasks: Sequence[ProbeTask]) -> list[Measured | Failure]:
     backend, start = runner.scores, time.perf_counter()
     with torch_threads(backend.torch_threads):
         pairs, plans = [_pair(task, runner.device) for task in tasks], [plan_of(task) for task in tasks]
@@ -31,7 +39,7 @@ def measure(runner: Runner, tasks: Sequence[ProbeTask]) -> list[Measured | Failu
             for task, pair, plan in zip(tasks, pairs, plans, strict=True)
             for views in _views(task.probe, pair, plan, block)
         )
-        outputs = torch.cat([backend.forward(batch) for batch in _batches(blocks, backend.batch_size)]).cpu()
+        outputs = torch.cat([runner.score(batch) for batch in _batches(blocks, backend.batch_size)]).cpu()
     seconds_each = (time.perf_counter() - start) / len(outputs)
     results: list[Measured | Failure] = []
     for task, pair, plan, own in zip(tasks, pairs, plans, outputs.split([len(p["tile"]) for p in plans]), strict=True):

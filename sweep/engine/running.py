@@ -11,6 +11,7 @@ from sweep.engine.goals import Goals
 from sweep.engine.ledger import Ledger, affordable
 from sweep.engine.messages import AttackTask
 from sweep.engine.oracle import Oracle
+from sweep.engine.passed import Passed
 from sweep.engine.rounding import RESERVE, Rounding
 from sweep.engine.rows import Rows
 from sweep.kernels.transfer import per_image, take
@@ -23,6 +24,7 @@ class Running(Rows):
     ledger: Ledger
     state: Rows
     rounding: Rounding | None
+    passed: Passed | None
 
     @classmethod
     def start(cls, attack: Attack, tasks: Sequence[AttackTask], device: torch.device) -> "Running":
@@ -40,7 +42,9 @@ class Running(Rows):
         rounding = Rounding.open(cells) if isinstance(attack, FloatAttack) else None
         if rounding and not attack.stops_at_goal:
             cells.allowance -= np.minimum(RESERVE, cells.allowance // 3)
-        return cls(cells, Goals.of([task.goal for task in tasks]), ledger, attack.start(cells, settings), rounding)
+        passed = Passed.open(cells) if rounding is None and type(attack).iterate is not Attack.iterate else None
+        goals = Goals.of([task.goal for task in tasks])
+        return cls(cells, goals, ledger, attack.start(cells, settings), rounding, passed)
 
     def play_round(self, attack: Attack, oracle: Oracle) -> Generator[None, None, tuple[np.ndarray, np.ndarray]]:
         """Gives each cell's cost in this round, and whether it has ended. Nothing changes before the last yield."""
@@ -62,7 +66,7 @@ class Running(Rows):
         spent, broken = per_cell(paid), per_cell(np.isnan(answers.score)) > 0
         if attack.feedback is Feedback.GRADIENTS and answers.steepness is not None:
             ledger.zero_gradients += per_cell(paid[answers.steepness[paid] == 0])
-        answers, improved = self._keep_best(ask, answers)
+        answers, improved = self._keep_best(attack, oracle, ask, answers)
         told = Answers(answers.met) if attack.feedback is Feedback.LABELS else answers
         completed = attack.tell(cells, self.state, own, told)
         cells.steps += completed & (spent == per_cell(queried)) & (ledger.stop == Stop.NOT_YET)
@@ -82,10 +86,14 @@ class Running(Rows):
         bound = per_image(levels, self.cells.bound[rows])
         return levels.clamp(clean - bound, clean + bound).clamp(0, 255).to(torch.uint8).cpu().numpy()
 
-    def _keep_best(self, ask: Ask, answers: Answers) -> tuple[Answers, np.ndarray]:
+    def _keep_best(self, attack: Attack, oracle: Oracle, ask: Ask, answers: Answers) -> tuple[Answers, np.ndarray]:
         """Gives the attack's own answers, and the cells that have a nearer success than before."""
         assert answers.score is not None
         improved = np.zeros(len(self.cells), dtype=bool)
+        if self.passed is not None:
+            is_whole = np.broadcast_to(attack.stays_on_levels(self.state), len(self.cells))
+            self.passed.keep(self.ledger, ask, answers, is_whole, self.goals, oracle)
+            return answers, improved
         if self.rounding is None:
             self.ledger.keep_highest(ask, answers.score, answers.met)
             return answers, improved

@@ -7,16 +7,19 @@ import numpy as np
 import polars as pl
 
 from sweep.attacks.base import Feedback
+from sweep.attacks.limits import BoundedSettings
 from sweep.defenses.base import Defense, NoDefense
 from sweep.errors import InputError, located
 from sweep.job.job import DefenseChoice
 from sweep.planning import ids
 from sweep.planning.predictions import Predictions
+from sweep.planning.revisions import engine_revisions
 from sweep.planning.selection import Selection, select_images
 from sweep.planning.starts import Starts
 from sweep.planning.study import Study, defense_id, prediction_ids
 from sweep.planning.subjects import Subject
 from sweep.planning.targets import NONE
+from sweep.settings import meant_level
 from sweep.store.tables import CELL
 
 LARGEST_JOB = 20_000_000
@@ -126,6 +129,8 @@ def _cells_of_model(
         params = choice.settings.with_helpers(tuple(sorted(each.name for each in surrogates))).canonical()
         method = ids.of(choice.attack.revision, choice.settings.with_helpers(helpers).canonical(), choice.tau)
         attack_ids = ids.combine(draws, clean_ids[row], ids.of_numbers(labels[row]), method)
+        if revised := engine_revisions(choice, attacked, surrogates):
+            attack_ids = ids.combine(attack_ids, ids.of(*revised))
         if through != NoDefense():
             attack_ids = ids.combine(attack_ids, defense_id(through))
         start = np.full(len(row), NONE)
@@ -147,7 +152,7 @@ def _cells_of_model(
                 attack=choice.attack.name,
                 feedback=choice.attack.feedback.value,
                 attack_params=params,
-                eps=getattr(choice.settings, "eps", None),
+                eps=meant_level(choice.settings.eps) if isinstance(choice.settings, BoundedSettings) else None,
                 tau=choice.tau,
                 max_queries=choice.settings.query_limit,
             ),

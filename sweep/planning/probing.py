@@ -10,6 +10,7 @@ from sweep.images.pixels import Shape
 from sweep.job.job import ProbeChoice
 from sweep.planning import ids
 from sweep.planning.grid import Grid
+from sweep.planning.revisions import UNTRACED
 from sweep.planning.study import Study
 from sweep.planning.targets import NONE
 from sweep.planning.viewings import Viewing
@@ -81,7 +82,8 @@ def _cells(study: Study, viewing: Viewing, runs: pl.DataFrame) -> pl.DataFrame:
     reached = pl.when(pl.col("predicted") != pl.col("label")).then("predicted")
     runs = runs.with_columns(target=pl.coalesce("target", reached))
     probe, shape = viewing.probe, viewing.subject.model.card.shape
-    method = ids.of(probe.name, probe.revision, probe.canonical(), viewing.resident, study.job.file.seed)
+    revised = [UNTRACED] if viewing.observer.model.card.hazards.branches else []
+    method = ids.of(probe.name, probe.revision, probe.canonical(), viewing.resident, study.job.file.seed, *revised)
     classes = [ids.of_numbers(runs[name].fill_null(NONE).to_numpy()) for name in ("label", "target")]
     second = [ids.parse(runs["second_attack_id"])] if probe.needs_two_attacks else []
     return runs.with_columns(

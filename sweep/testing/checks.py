@@ -25,6 +25,7 @@ from sweep.testing.harness import (
     pictures,
     runner_for,
     settings_for,
+    spied_on,
     succeeded,
     tasks_for,
 )
@@ -67,8 +68,7 @@ class AttackChecks:
 
     @pytest.mark.parametrize("budget", [1, 7, 100])
     def test_a_spy_counts_the_queries_that_the_engine_reports(self, kind: type[Attack], budget: int) -> None:
-        spy = nets.Spy(nets.convnet())
-        runner = runner_for(spy)
+        runner, spy = spied_on(nets.convnet())
         tasks = tasks_for(
             runner,
             pictures(3),

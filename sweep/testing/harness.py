@@ -11,10 +11,11 @@ from torch import nn
 from sweep.attacks import ATTACKS
 from sweep.attacks.base import Attack
 from sweep.engine.batcher import Batcher
+from sweep.engine.goals import Goals
 from sweep.engine.messages import AttackRun, AttackTask, Goal
 from sweep.images.pixels import Shape
 from sweep.kernels.execution import Runner
-from sweep.testing.nets import convnet
+from sweep.testing.nets import Spy, convnet
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SHAPE = (3, 12, 12)
@@ -33,6 +34,13 @@ def pictures(count: int, shape: Shape = SHAPE, seed: int = 0) -> np.ndarray:
 def runner_for(network: nn.Module | None = None, shape: Shape = SHAPE, fast: bool = False) -> Runner:
     example = torch.from_numpy(pictures(1, shape)[0]).to(DEVICE) / 255
     return Runner(convnet(shape[0]) if network is None else network, example, fast)
+
+
+def spied_on(network: nn.Module, shape: Shape = SHAPE) -> tuple[Runner, Spy]:
+    """Gives a runner, and a spy that sees every query of its attacks but none of the verdicts."""
+    runner = runner_for(spy := Spy(network), shape)
+    runner.plain = runner_for(network, shape).plain  # type: ignore[method-assign]
+    return runner, spy
 
 
 def logits_of(runner: Runner, images: Sequence[np.ndarray] | np.ndarray) -> torch.Tensor:
@@ -79,8 +87,8 @@ def attack(name: Named, runner: Runner, tasks: Sequence[AttackTask], surrogates:
 
 
 def succeeded(runner: Runner, tasks: Sequence[AttackTask], runs: Sequence[AttackRun]) -> list[bool]:
-    confidence, predicted = logits_of(runner, [run.adversarial for run in runs]).double().softmax(dim=1).max(dim=1)
-    return [task.goal.met_by(*each) for task, *each in zip(tasks, predicted.tolist(), confidence.tolist(), strict=True)]
+    logits = logits_of(runner, [run.adversarial for run in runs])
+    return Goals.of([task.goal for task in tasks]).are_reached(logits).tolist()
 
 
 def essence(run: AttackRun) -> tuple[Any, ...]:

@@ -24,6 +24,7 @@ from sweep.testing.harness import (
     pictures,
     runner_for,
     settings_for,
+    spied_on,
     succeeded,
     tasks_for,
 )
@@ -34,8 +35,7 @@ GREY = np.full((1, 3, 12, 12), 128, dtype=np.uint8)
 
 def spied(name, network, images, settings, tau=None, surrogates=()):
     """The run, and every image that the model saw, in levels."""
-    spy = nets.Spy(network)
-    runner = runner_for(spy, images[0].shape)
+    runner, spy = spied_on(network, images[0].shape)
     tasks = tasks_for(runner, images, settings, tau=tau)
     batcher = batcher_for(name, runner, tasks, surrogates)
     spy.seen.clear()

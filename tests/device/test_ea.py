@@ -4,7 +4,7 @@ import torch
 
 from sweep.attacks.base import Cells
 from sweep.attacks.ea import ELITE, Ea, EaSettings, plan_generation
-from sweep.testing.harness import attack, batcher_for, finish, pictures, runner_for, tasks_for
+from sweep.testing.harness import attack, batcher_for, finish, pictures, runner_for, spied_on, tasks_for
 from tests import nets
 
 
@@ -19,8 +19,7 @@ def test_only_offspring_are_scored(variant, sizes):
 
 
 def test_the_noise_moves_in_whole_steps_and_the_result_is_the_best_image_seen():
-    spy = nets.Spy(nets.convnet())
-    runner, clean = runner_for(spy), pictures(1).clip(8, 247)
+    (runner, spy), clean = spied_on(nets.convnet()), pictures(1).clip(8, 247)
     tasks = tasks_for(runner, clean, EaSettings(iterations=60), targeted=True, tau=1 - 1e-12)
     batcher = batcher_for("ea", runner, tasks)
     spy.seen.clear()

@@ -53,7 +53,7 @@ def test_a_back_end_that_disagrees_is_not_used(caplog, monkeypatch):
     def skewed(network, *_):
         return lambda images: network(images) + 0.01
 
-    for builder in ("sweep.kernels.onnx_backend.onnx_forward", "sweep.kernels.execution.GraphedForward"):
+    for builder in ("sweep.kernels.onnx_backend.onnx_forward", "sweep.kernels.backends.GraphedForward"):
         monkeypatch.setattr(builder, skewed)
     assert runner_for(fast=True).scores.name == "torch-folded"
     assert "disagrees" in caplog.text

@@ -85,8 +85,8 @@ def test_random_targets_are_paired_across_models_and_attacks(job, out):
 # A method whose results change must get a new `revision`, or stores would mix its old rows with its new ones.
 GOLDEN = {
     "ea": (1, "9ea1b8c06c6e"),
-    "bim": (1, "ee80f5767180"),
-    "pgd": (1, "5757ac8d69cb"),
+    "bim": (2, "a77fc5e9dab2"),
+    "pgd": (2, "01ec55269809"),
     "simba": (1, "b93c4b96c5c1"),
     "hopskipjump": (1, "6b05603e9d43"),
     "boundary": (1, "4462791d0026"),
@@ -122,4 +122,13 @@ def test_ids_stay_the_same_from_one_version_to_the_next(job, out, tmp_path):
     )
     np.savez(job["images"]["path"], images=np.arange(192, dtype=np.uint8).reshape(1, 8, 8, 3), labels=[2])
     job["models"][0]["factory"] = f"{tmp_path}/net.py:build"
-    assert results_of(job, out)["task_id"].to_list() == ["9d8ca1d7a693d843d9de1c266970fd04"]
+    released = {
+        "ea": "4c6ae7f65d96938a",
+        "simba": "80886ac83cf625ee",
+        "square": "c45fc2c59673171c",
+        "mga": "f80f285c2a09dad4",
+        "hopskipjump": "0084c345fc94be62",
+        "boundary": "a17e6397dab1cc29",
+    }
+    job["attacks"] = [{"name": name, "max_queries": 5} for name in released]
+    assert dict(results_of(job, out).select("attack", pl.col("task_id").str.head(16)).rows()) == released

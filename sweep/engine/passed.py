@@ -1,0 +1,66 @@
+"""The successes that an attack such as PGD passes on its way, which its later steps may lose again.
+
+Its iterates can lie between the 8-bit levels, and only a rounded one counts. So until a cell has a success, each
+iterate that rounding could carry across the boundary is classified again, rounded. After that, checking every stronger
+iterate would be wasted, since the last one nearly always wins: the strongest is kept, and checked only if needed.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from sweep.attacks.base import Answers, Ask, Cells
+from sweep.engine.goals import Goals
+from sweep.engine.ledger import Ledger
+from sweep.engine.oracle import Oracle
+from sweep.engine.rows import Rows
+from sweep.kernels.transfer import take
+
+
+@dataclass
+class Passed(Rows):
+    """Each cell's strongest iterate that met the goal before rounding. The ledger has the strongest known success."""
+
+    image: torch.Tensor  # uint8
+    score: np.ndarray
+
+    @classmethod
+    def open(cls, cells: Cells) -> "Passed":
+        return cls(cells.clean.clone(), np.full(len(cells), -np.inf, dtype=np.float32))
+
+    def keep(
+        self, ledger: Ledger, ask: Ask, answers: Answers, is_whole: np.ndarray, goals: Goals, oracle: Oracle
+    ) -> None:
+        """Records the successes among the images of one ask. `is_whole` marks the cells whose images have 8 bits."""
+        assert answers.score is not None
+        score, met = answers.score.copy(), answers.met.copy()
+        if len(rows := np.flatnonzero(np.isfinite(score) & ~is_whole[ask.owner])):
+            cell, levels = ask.owner[rows], ask.images(rows) * 255
+            rounded = levels.round()
+            for at in np.flatnonzero(met[rows]):
+                if score[rows[at]] > self.score[cell[at]]:
+                    self.image[cell[at]], self.score[cell[at]] = rounded[at], score[rows[at]]
+            met[rows] = False
+            is_due = ~ledger.best_met[cell]
+            if is_due.any() and answers.gradient is not None and not oracle.is_defended:
+                is_due &= _is_within_reach(answers.take(rows), levels - rounded, goals.take(cell))
+            if len(due := np.flatnonzero(is_due)):
+                logits = oracle.glance(take(rounded, due).div_(255))
+                score[rows[due]], _, met[rows[due]] = goals.take(cell[due]).assess(logits)
+        ledger.keep_highest(ask, score, met)
+
+    def spares(self, ledger: Ledger, row: int) -> list[np.ndarray]:
+        """Gives the images to try, the strongest first, if a cell's last iterate is no success."""
+        is_stronger = self.score[row] > (ledger.best_score[row] if ledger.best_met[row] else -np.inf)
+        images = [self.image[row]] * int(is_stronger) + [ledger.best[row]] * int(ledger.best_met[row])
+        return [image.cpu().numpy().copy() for image in images]
+
+
+def _is_within_reach(answers: Answers, rounding: torch.Tensor, goals: Goals) -> np.ndarray:
+    """Says, to first order, whether the goal is met if rounding moves every value the right way."""
+    assert answers.gradient is not None and answers.margin is not None
+    reach = (answers.gradient * rounding).abs_().flatten(1).sum(dim=1).cpu().numpy() / 255
+    # Without a tau, a target can come first at any log-odds.
+    needed = np.where(goals.targeted | np.isfinite(goals.least_odds), goals.least_odds, 0)
+    return answers.margin + reach > needed
