@@ -42,13 +42,18 @@ def run_query(store: "Store", sql: str, views: Sequence[str]) -> pl.DataFrame:
     words = set(re.findall(r"\w+", sql.lower()))
     tables = {name: getattr(store, name) for name in views if name in words or "show" in words}
     tables |= {name: store.probe(name) for name in store.own_probes if name in words or "show" in words}
-    asked = store.results.select("eps").unique().collect()["eps"].to_list() if "eps" in words else []
     try:
+        asked = _asked_bounds(store) if "eps" in words else []
         return pl.SQLContext(tables).execute(with_meant_bounds(sql, asked)).collect()
     except pl.exceptions.PolarsError as error:
         reason = str(error).partition("\n\nResolved plan")[0].strip()
         hint = f" (tables: {', '.join(views)})" if "relation" in reason else ""
         raise InputError(f"the query failed: {reason}{hint}") from None
+
+
+def _asked_bounds(store: "Store") -> list[float]:
+    bounds = pl.concat([store.cells.select("eps"), store.all_results.select("eps")])
+    return bounds.unique().collect()["eps"].to_list()
 
 
 def with_meant_bounds(sql: str, asked: Collection[float]) -> str:
