@@ -14,10 +14,17 @@ _RESAMPLES = 1000
 _PERMUTATIONS = 5040  # all of them, up to 7 models
 
 
-def estimates(results: pl.DataFrame, by: Sequence[str], **measures: pl.Expr) -> pl.DataFrame:
-    """Success, and each measure's mean over images as `x`, with Student's 95% interval as `x_low` and `x_high`."""
+def estimates(results: pl.DataFrame, by: Sequence[str], *shares: pl.Expr, **measures: pl.Expr) -> pl.DataFrame:
+    """Success, and each measure's mean over images as `x`, with Student's 95% interval as `x_low` and `x_high`.
+
+    `shares` are named conditions, whose rates are over the same runs as that of success.
+    """
     attacked = results.filter(ATTACKED)
-    table = attacked.group_by(by, maintain_order=True).agg(images=pl.col("image_id").n_unique(), **success_columns())
+    table = attacked.group_by(by, maintain_order=True).agg(
+        images=pl.col("image_id").n_unique(),
+        **success_columns(),
+        **{each.meta.output_name(): each.mean() for each in shares},
+    )
     per_image = attacked.group_by(*by, "image_id").agg(**{name: each.mean() for name, each in measures.items()})
     for name in measures:
         value = pl.col(name)

@@ -38,30 +38,34 @@ def bound_label(eps: float) -> str:
 
 def _labels(results: pl.DataFrame, kind: str, always: tuple[str, ...]) -> pl.Series:
     """Shows the settings in `always`, and those that vary."""
-    distinct = results.select(kind, f"{kind}_params", "model").unique()
-    variants = [(name, json.loads(params), model) for name, params, model in distinct.iter_rows()]
+    keys = kind, f"{kind}_params", "model"
+    # A user's method can have an `eps` of its own, which is no bound.
+    has_bound = pl.col("eps").is_not_null() if kind == "attack" else pl.col(kind) == "adversarial_training"
+    distinct = results.group_by(keys).agg(has_bound=has_bound.any())
+    variants = [(name, json.loads(params), model) for name, params, model in distinct.select(keys).iter_rows()]
 
     def among(name: str, own: dict[str, Any], model: str, key: str) -> tuple[Any, ...]:
         # Surrogates differ between models just because each is dropped from its own.
         return name, own.get("form"), key, model if key == "surrogates" else None
 
-    values, keys = defaultdict(set), {key for _, own, _ in variants for key in own}
+    values, settings = defaultdict(set), {key for _, own, _ in variants for key in own}
     for name, own, model in variants:
-        for key in keys:
+        for key in settings:
             values[among(name, own, model, key)].add(repr(own.get(key)))
 
-    def label(name: str, own: dict[str, Any], model: str) -> str:
+    def label(name: str, own: dict[str, Any], model: str, is_bound: bool) -> str:
         shown = dict.fromkeys([*always, *(key for key in own if len(values[among(name, own, model, key)]) > 1)])
-        is_bound = kind == "attack" or name == "adversarial_training"
         texts = {key: bound_label if key == "eps" and is_bound else readable for key in shown}
         return " ".join([name, *(f"{key}={text(own[key])}" for key, text in texts.items() if own.get(key) is not None)])
 
     # 0.05 and 12/255 are one bound, but their runs are distinct cells.
-    asked = [(label(*variant), variant[1].get("eps")) for variant in variants]
+    asked = [
+        (label(*each, bound), each[1].get("eps")) for each, bound in zip(variants, distinct["has_bound"], strict=True)
+    ]
     spellings = Counter(text for text, _ in {(text, repr(eps)) for text, eps in asked})
     labels = [text if spellings[text] == 1 else f"{text} (asked for as {readable(eps)})" for text, eps in asked]
     known = distinct.with_columns(label=pl.Series(labels, dtype=pl.String))
-    return results.select(distinct.columns).join(known, distinct.columns, "left", maintain_order="left")["label"]
+    return results.select(keys).join(known, keys, "left", maintain_order="left")["label"]
 
 
 def readable(value: Any) -> str:

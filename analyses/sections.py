@@ -138,13 +138,15 @@ def _about_the_run(store: Store, models: pl.DataFrame) -> Iterator[Exhibit]:
     described = models.select("model", "source", "family", "depth", "parameters", "class_count", input=size)
     yield Exhibit("models", "Models", "", described)
 
-    settings = store.results_by_job.select("job", "dataset", "seed", "attack", "attack_params", "device", "backend")
+    settings = store.results_by_job.select(
+        "job", "dataset", "seed", "attack", "attack_params", "eps", "device", "backend"
+    )
     used = settings.filter(pl.col("backend").is_not_null()).unique(maintain_order=True).collect()
     versions = [json.loads(text) for text in store.runs.select("versions").collect().to_series()]
     latest = ", ".join(f"{name} {version}" for name, version in versions[-1].items()) if versions else ""
     if len(used):
-        texts = {params: _settings_text(params) for params in used["attack_params"].unique()}
-        used = used.with_columns(pl.col("attack_params").replace_strict(texts))
+        texts = [_settings_text(*row) for row in used.select("attack_params", "eps").iter_rows()]
+        used = used.with_columns(attack_params=pl.Series(texts)).drop("eps")
         yield Exhibit("settings", "Settings", latest and f"The last run used {latest}.", used)
 
     errors = store.errors.group_by("job", "stage", "message", maintain_order=True)
@@ -152,6 +154,6 @@ def _about_the_run(store: Store, models: pl.DataFrame) -> Iterator[Exhibit]:
         yield Exhibit("errors", "Errors", "Running the job again retries these.", causes)
 
 
-def _settings_text(params: str) -> str:
-    given = ((key, value) for key, value in json.loads(params).items() if value is not None)
-    return ", ".join(f"{key}={bound_label(value) if key == 'eps' else readable(value)}" for key, value in given)
+def _settings_text(params: str, eps: float | None) -> str:
+    settings = json.loads(params) | ({"eps": bound_label(eps)} if eps else {})
+    return ", ".join(f"{key}={readable(value)}" for key, value in settings.items() if value is not None)

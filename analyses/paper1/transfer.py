@@ -34,8 +34,8 @@ def _outcomes(views: pl.DataFrame, *by: str) -> pl.DataFrame:
         target_rate=is_target.filter(RIGHT_WHEN_CLEAN).mean(),
         other_rate=is_other.filter(RIGHT_WHEN_CLEAN).mean(),
         label_drop=-pl.mean("label_change"),
-        as_in_the_paper_target_rate=is_target.mean(),
-        as_in_the_paper_other_rate=is_other.mean(),
+        all_trials_target_rate=is_target.mean(),
+        all_trials_other_rate=is_other.mean(),
     )
 
 
@@ -55,23 +55,20 @@ def _rates(main: pl.DataFrame, everything: pl.DataFrame) -> Findings:
         return
     caption = (
         "How often another model gives the target, or a class that is neither the label nor the target. A trial needs "
-        "an observer that gets the clean image right. The rates “as in the paper” follow its definition, and count the "
-        "others too. The label drop is the mean fall in its probability, over all of them."
+        "an observer that gets the clean image right. The rates over all trials are the paper's measure, and count "
+        "the others too. The label drop is the mean fall in its probability, over all of them."
     )
     table = beside_paper(pooled, published.TRANSFER, "method").drop("method")
     yield Exhibit("transfer_rates", "Section 5.1. Transfer", caption, table)
-    matrix = _outcomes(everything, "series", "model", "observer").drop("^as_in_the_paper_.*$")
-    caption = (
-        "In percent of each row's adversarial images whose clean original the observer gets right. Their number is in "
-        "brackets."
-    )
+    matrix = _outcomes(everything, "series", "model", "observer").drop("^all_trials_.*$")
+    caption = "Shares of each row's adversarial images whose clean original the observer gets right."
     yield Exhibit("transfer_matrix", "Section 5.1, as a matrix", caption, matrix, _matrix(matrix))
 
 
 def _matrix(table: pl.DataFrame) -> Figure:
     series, models = table["series"].unique(maintain_order=True), table["model"].unique(maintain_order=True).to_list()
     observers = list(dict.fromkeys([*models, *table["observer"]]))
-    figure = Figure(figsize=(WIDTH, 1.3 + len(series) * (0.6 + 0.27 * max(4, len(models)))), layout="constrained")
+    figure = Figure(figsize=(WIDTH, 1.3 + len(series) * (0.6 + 0.32 * max(4, len(models)))), layout="constrained")
     grid = figure.subplots(len(series), 2, squeeze=False, sharex=True, sharey="row")
     for row, name in zip(grid, series, strict=True):
         own = table.filter(series=name)
@@ -84,10 +81,10 @@ def _matrix(table: pl.DataFrame) -> Figure:
                 values[place] = rate
                 axes.text(
                     *place[::-1],
-                    f"{100 * rate:.0f} ({trials})",
+                    f"{rate:.0%}\nof {trials}",
                     ha="center",
                     va="center",
-                    fontsize=7 if len(observers) <= 6 else 4,
+                    fontsize=7 if len(observers) <= 6 else 5.5,
                     color="white" if rate > 0.5 else "black",
                 )
             drawn = axes.imshow(values, cmap="Blues", vmin=0, vmax=1, aspect="auto")

@@ -31,11 +31,11 @@ def findings(evidence: Evidence) -> Findings:
     table = estimates(
         judged,
         ("dataset", "series", "method", "defense"),
-        wrong_when_clean=~RIGHT_WHEN_CLEAN,
-        label_restored=restored,
+        (~RIGHT_WHEN_CLEAN).alias("wrong_when_clean_rate"),
+        restored.alias("label_restored_rate"),
         confidence_score=pl.col("confidence").filter(restored),
         noise=pl.col("defended_noise_rate"),
-    ).rename({name: f"{name}_rate" for name in ("wrong_when_clean", "label_restored")})
+    )
     yield from _claims(table.with_columns(series=pl.format("{} on {}", "series", "dataset")))
     if judged.is_empty():
         advice = 'Add [[defenses]] named "bit_squeeze", "median" and "jpeg". They need a successful attack.'
@@ -55,9 +55,7 @@ def findings(evidence: Evidence) -> Findings:
         "Wrong when clean is the share of the same images that the defense misclassifies with no attack. "
         "The confidence score is the model's, where the label is restored. Noise is 1 − SSIM against the clean image."
     )
-    shown = table.drop(
-        "method", pl.selectors.matches("^(wrong_when_clean|label_restored|confidence_score|noise)_(low|high)$")
-    )
+    shown = table.drop("method", pl.selectors.matches("^(confidence_score|noise)_(low|high)$"))
     yield Exhibit("figure_8_numbers", "Figure 8, in numbers", caption, shown)
 
 

@@ -19,7 +19,14 @@ from sweep.analyses.paper2.evidence import (
     origin,
     with_depths,
 )
-from sweep.analyses.rates import ATTACKED, UNDEFENDED, on_shared_images, success_columns
+from sweep.analyses.rates import (
+    ATTACKED,
+    RIGHT_WHEN_CLEAN,
+    UNDEFENDED,
+    on_shared_images,
+    success_columns,
+    without_collapsed,
+)
 from sweep.analyses.rates import of_successes as median_of_successes
 from sweep.analyses.style import WIDTH, legend_below, look
 
@@ -28,7 +35,7 @@ _KEYS = "dataset", "family", "depth", "model", "series", "method", "defense"
 
 
 def findings(evidence: Evidence) -> Findings:
-    afresh = evidence.rows.filter("adaptive", ATTACKED, _IS_DERIVED)
+    afresh = evidence.rows.filter("adaptive", ATTACKED, RIGHT_WHEN_CLEAN, _IS_DERIVED)
     judged = pl.concat([of_successes(evidence).filter(~pl.col("adaptive")), afresh])
     squeezed, hardened = judged.filter(pl.col("defense").str.starts_with("bit_squeeze")), judged.filter(_IS_DERIVED)
     yield from _claims(evidence, squeezed, hardened)
@@ -82,7 +89,7 @@ def _claims(evidence: Evidence, squeezed: pl.DataFrame, hardened: pl.DataFrame) 
     yield from for_each_attack(
         "It also halves the success of a fresh attack, on the same images",
         "not tested",
-        estimates(fresh, keys, before=pl.col("before")).with_columns(series=named),
+        estimates(fresh, keys, pl.col("before")).with_columns(series=named),
         pl.col("success_rate") < pl.col("before") / 2,
         "{success_rate:.0%}, from {before:.0%}",
     )
@@ -94,9 +101,9 @@ def _beside_originals(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def _side_by_side(evidence: Evidence) -> Exhibit:
-    keys = "job", "model", "series", "defense"
+    keys, rows = ("job", "model", "series", "defense"), _beside_originals(evidence.all_rows)
     rates = (
-        on_shared_images(_beside_originals(evidence.rows))
+        on_shared_images(without_collapsed(rows, evidence.clean))
         .group_by(keys)
         .agg(**success_columns(), median_l2=median_of_successes("l2"), median_queries=median_of_successes("queries"))
     )
@@ -110,8 +117,7 @@ def _side_by_side(evidence: Evidence) -> Exhibit:
         "job", judge="model_id", whole_set_accuracy_rate=pl.col("top1") / pl.col("images")
     )
     table = (
-        _beside_originals(evidence.all_rows)
-        .select(*keys, "defense_name", "defense_params", judge=pl.coalesce("derived_model_id", "model_id"))
+        rows.select(*keys, "defense_name", "defense_params", judge=pl.coalesce("derived_model_id", "model_id"))
         .unique(maintain_order=True)
         .join(clean, ["job", "model", "defense_name", "defense_params"], maintain_order="left")
         .join(whole.collect().unique(["job", "judge"]), ["job", "judge"], "left", maintain_order="left")

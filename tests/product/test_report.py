@@ -66,7 +66,7 @@ def test_an_observers_own_mistakes_are_no_transfer():
     views = pl.DataFrame(answers, ["clean_predicted", "predicted"], orient="row").with_row_index("attack_id")
     (row,) = _outcomes(views.with_columns(label=0, target=1, label_change=0.0, series=0), "series").to_dicts()
     assert (row["trials"], row["wrong_when_clean"], row["target_rate"], row["other_rate"]) == (28, 9, 1 / 28, 0)
-    assert (row["as_in_the_paper_target_rate"], row["as_in_the_paper_other_rate"]) == (4 / 37, 6 / 37)
+    assert (row["all_trials_target_rate"], row["all_trials_other_rate"]) == (4 / 37, 6 / 37)
 
 
 def test_a_store_in_which_nothing_was_attacked_still_has_a_report(job, out):

@@ -18,6 +18,8 @@ import sweep
 from sweep.analyses import rates, robust_accuracy
 from sweep.analyses.cautions import cautions
 from sweep.analyses.labels import labelled
+from sweep.analyses.paper2 import hardening
+from sweep.analyses.paper2.evidence import Evidence
 from sweep.store.clean import clean_answers
 from tests.product.jobs import run, write_job
 from tests.product.made_up import CLASSES, cell, fooled, random_cells, store_of
@@ -170,6 +172,7 @@ def test_bounds_are_counted_and_labelled_as_they_were_used(out):
         "pgd eps=12/255 (asked for as 0.05)",
         "pgd eps=12/255 (asked for as 12/255)",
     ]
+    assert labelled(store.results.head(1).with_columns(eps=None).collect())["attack"].item() == "pgd eps=0.031"
     shown = robust_accuracy.exhibit(store, linf=0.031).shown
     assert shown.select("bound", "robust").rows() == [(f"L∞ {levels}/255", "at most 100.0%") for levels in (7, 8, 12)]
 
@@ -266,6 +269,11 @@ def test_a_run_ends_with_the_figures_that_arithmetic_gives(out, tmp_path):
     assert "at most 75.0%" in said and "at most 41.7%" in said
     assert "warning: job: mean with adversarial_training form=madry eps=128/255 has collapsed" in said
     assert "gradient" not in said
+
+    evidence = Evidence(sweep.open(out))
+    assert set(evidence.all_rows["defense_name"]) - set(evidence.rows["defense_name"]) == {"adversarial_training"}
+    table = hardening._side_by_side(evidence).table.filter(pl.col("series").str.starts_with("bim eps=8/255"))
+    assert table.select("collapsed", "successes", "attacked").rows() == [("no", 14, 24), ("yes", None, None)]
 
 
 def test_a_defense_that_only_an_unbounded_attack_met_has_no_figure_on_resnet20(cifar_job, out):
