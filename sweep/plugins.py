@@ -10,11 +10,13 @@ from sweep.attacks.base import Attack
 from sweep.attacks.simple import SimpleAttack, batched
 from sweep.defenses.base import Defense
 from sweep.errors import InputError
-from sweep.models.factory import use_factory
+from sweep.models.contents import Contents
+from sweep.models.own_code import OwnCode, digest_of_files
 from sweep.probes.simple import SimpleProbe
 from sweep.settings import Settings
 
 BASES: dict[str, tuple[type, ...]] = {"attack": (SimpleAttack, Attack), "defense": (Defense,), "probe": (SimpleProbe,)}
+_CONFIGURATION = (".json", ".toml", ".yaml", ".yml", ".ini", ".cfg", ".npy", ".npz", ".pt", ".pth", ".safetensors")
 
 
 def load_method(kind: str, file: Path, symbol: str, name: str) -> Any:
@@ -26,9 +28,24 @@ def load_method(kind: str, file: Path, symbol: str, name: str) -> Any:
         _declare_settings(found.settings if issubclass(found, Attack) else found)
         return batched(found) if issubclass(found, SimpleAttack) else found
 
-    method, digest = use_factory(file, symbol, prepared)
+    with OwnCode(file, symbol) as code:
+        method = code.use(prepared)
+        digest = code.digest + _digest_of_the_rest(method, code)
     # A subclass, since the file may only have imported the class.
     return type(symbol, (method,), {"name": name, "revision": digest + str(getattr(method, "revision", ""))})
+
+
+def _digest_of_the_rest(method: type, code: OwnCode) -> str:
+    """Hashes what a method uses besides its file and the neighbours that this imports at its top, if anything."""
+    contents = Contents().add(method, getattr(method, "settings", None))
+    code.imported_by_functions = contents.imported_by_functions
+    sources = contents.source_files | code.imported()
+    # A file that is opened only when the method runs is known by its name in the code.
+    names = [text for text in contents.texts if text.endswith(_CONFIGURATION) and "\n" not in text]
+    folders = {Path.cwd(), *(each.parent for each in sources)}
+    named = {folder / name for folder in folders for name in names if (folder / name).is_file()}
+    rest = {each.resolve() for each in sources | code.files_read | named} - {each.resolve() for each in code.hashed}
+    return digest_of_files(rest) if rest else ""
 
 
 def _declare_settings(settings: type) -> None:

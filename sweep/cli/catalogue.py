@@ -33,7 +33,7 @@ def catalogue_text() -> str:
     ]
     jobs = [(name, path.read_text().partition("\n")[0].lstrip("# ")) for name, path in bundled_jobs().items()]
     sections = {
-        "Models (also timm/<any timm model>, or a factory)": table(
+        "Models (also timm/<any timm model>, hf/<a transformers classifier>, or a factory)": table(
             ("name", "size", "classes", "family", "depth", "weights"), models
         ),
         "Attacks": _methods({name: (attack, attack.settings) for name, attack in ATTACKS.items()}),

@@ -7,6 +7,7 @@ import platform
 from datetime import UTC, datetime
 from typing import Any
 
+from sweep.planning.identities import untrained
 from sweep.planning.study import Study
 from sweep.planning.subjects import Subject
 
@@ -21,7 +22,7 @@ def model_row(subject: Subject) -> dict[str, Any]:
         "source": subject.model.recipe.arch or block.factory or type(block.module).__name__,
         "family": block.family or card.family,
         "group": block.group,
-        "behaviour": None,
+        "behaviour": untrained(subject.model).card.behaviour.as_text(),
         "depth": block.depth or card.depth,
         "parameters": card.parameters,
         **dict(zip(("channels", "height", "width"), card.shape, strict=True)),

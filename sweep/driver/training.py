@@ -80,7 +80,7 @@ class TrainingStage:
         entries = np.flatnonzero(training.labels != NONE) if samples is None else samples["entry"].to_numpy()
         images = np.empty((len(entries) * (1 if samples is None else 2), *shape), dtype=np.uint8)
         for row, entry in enumerate(entries.tolist()):
-            images[row] = self._study.training_image(shape, entry)
+            images[row] = self._study.training_image(training.model.card, entry)
         if samples is not None:
             stored = dict(read_images(self._writer.layout, "adversarial_images", samples["attack_id"]))
             images[len(entries) :] = [stored[attack_id].transpose(2, 0, 1) for attack_id in samples["attack_id"]]

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from sweep.errors import InputError, located
-from sweep.images.pixels import to_picture
+from sweep.images.pixels import Picture, to_picture
 from sweep.images.source import Entry, Source
+
+MOST_BANDS = 32
 
 
 class Arrays(Source):
@@ -20,8 +21,9 @@ class Arrays(Source):
         self.class_names = tuple(class_names)
         self.channels = self._images.shape[1]
 
-    def load(self, index: int) -> Image.Image:
-        return to_picture(self._images[index]).convert("RGB")
+    def load(self, index: int) -> Picture:
+        image = self._images[index]
+        return to_picture(image).convert("RGB") if self.channels in (1, 3) else image
 
 
 def read_npz(path: Path) -> Arrays:
@@ -42,9 +44,9 @@ def _channels_first(images: np.ndarray) -> np.ndarray:
         return images.transpose(0, 3, 1, 2)
     if images.size and images.ndim == 4 and images.shape[1] in (1, 3):
         return images
-    if images.size and images.ndim == 4 and images.shape[3] == 4:
-        return _channels_first(images[..., :3])
-    raise InputError(f"images has shape {images.shape}; expected N×H×W×C, N×C×H×W or N×H×W, with C 1 or 3")
+    if images.size and images.ndim == 4 and min(images.shape[1], images.shape[3]) <= MOST_BANDS:
+        return images if images.shape[1] < images.shape[3] else images.transpose(0, 3, 1, 2)
+    raise InputError(f"images has shape {images.shape}; expected N×H×W×C, N×C×H×W or N×H×W, with C up to {MOST_BANDS}")
 
 
 def _as_levels(images: np.ndarray) -> np.ndarray:

@@ -16,14 +16,15 @@ from sweep.images.pixels import decode
 from sweep.images.source import Entry, Stored
 
 _LABEL_COLUMNS = ("label", "fine_label", "labels")
-_SHARD = re.compile(r"-\d+(-of-\d+.*)?$")
+_SHARD = re.compile(r"(^|-)\d+(-of-\d+.*)?$")
 
 
 def find_shards(folder: Path, split: str | None, usual: str | None = None) -> list[Path]:
-    """A split's files, named as in `test-00000-of-00002.parquet`."""
+    """Finds a split's files, named as in `test-00000-of-00002.parquet` or `test/0000.parquet`."""
     by_split: dict[str, list[Path]] = {}
-    for file in sorted(folder.glob("[!.]*.parquet")) or sorted(folder.glob("data/[!.]*.parquet")):
-        by_split.setdefault(_SHARD.sub("", file.stem), []).append(file)
+    patterns = "[!.]*.parquet", "data/[!.]*.parquet", "[!.]*/[0-9][0-9][0-9][0-9].parquet"
+    for file in next(filter(None, (sorted(folder.glob(pattern)) for pattern in patterns)), []):
+        by_split.setdefault(_SHARD.sub("", file.stem) or file.parent.name, []).append(file)
     split = split or (usual if usual in by_split else None)
     if split is None and len(by_split) > 1:
         raise InputError(f"{folder} holds the splits {', '.join(by_split)}; choose one with images.split")

@@ -7,7 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from sweep.cache import FileFacts, stamp
-from sweep.images.pixels import decode, digest
+from sweep.images.pixels import Picture, decode, digest, size_of
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class Source(ABC):
     channels: int = 3
 
     @abstractmethod
-    def load(self, index: int) -> Image.Image:
-        """The decoded RGB picture."""
+    def load(self, index: int) -> Picture:
+        """Decodes an image."""
 
     def content(self, index: int) -> Content:
         picture = self.load(index)
-        return Content(digest(picture), picture.height, picture.width)
+        return Content(digest(picture), *size_of(picture))
 
     def save_digests(self) -> None:  # noqa: B027
         """For sources that cache them."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from sweep.errors import unknown
-from sweep.images.pixels import Fit
+from sweep.images.arrays import MOST_BANDS
 
 LARGEST_SIDE = 4096
 
@@ -69,7 +69,9 @@ class ImagesBlock(SourceBlock):
     min_confidence: float | None = Field(None, ge=0, le=1, description="the confidence that counts as correct")
     accuracy: bool = Field(False, description="also measure clean accuracy on the whole set")
     size: Size | None = Field(None, description="a side or [height, width]; by default each model's own")
-    fit: Fit = Field("crop", description="how an image of another size is resized")
+    fit: Literal["published", "crop", "squash"] = Field(
+        "published", description="how an image of another size is resized"
+    )
 
     @model_validator(mode="after")
     def _refuse_idle_keys(self) -> "ImagesBlock":
@@ -82,16 +84,20 @@ class ImagesBlock(SourceBlock):
 
 
 class ModelBlock(Block):
-    name: Name = Field(description="a zoo name, timm/<model>, or any label once `arch` or `factory` is given")
-    arch: Name | None = Field(None, description="the zoo or timm architecture")
+    name: Name = Field(
+        description="a zoo name, timm/<model>, hf/<model>, or any label once `arch` or `factory` is given"
+    )
+    arch: Name | None = Field(None, description="the zoo, timm or hf architecture")
     factory: str | None = Field(None, description="file.py:function, returning an nn.Module that gives logits")
     module: Any = Field(None, description="from Python, in place of `factory`: an nn.Module that gives logits")
     args: dict[str, Any] = Field({}, description="keyword arguments for the factory")
     weights: str | None = Field(None, description="a checkpoint: torch.save's format, or .safetensors")
+    weights_prefix: str | None = Field(None, description='where it holds several sets of weights: which, as in "ema."')
+    output: str | int | None = Field(None, description="where it returns several tensors: the logits' key or position")
     train: dict[str, Any] | None = Field(None, description="train it on [train_images]; {} is paper 2's recipe")
     classes: list[str] | str | None = Field(None, description='class names: a list, a file, or "folders"')
     size: Size | None = Field(None, description="a side or [height, width]")
-    channels: Literal[1, 3] | None = Field(None, description="by default those of the first convolution")
+    channels: int | None = Field(None, ge=1, le=MOST_BANDS, description="by default those of the first convolution")
     mean: Annotated[list[float], Listed] | None = Field(None, description="subtracted from [0, 1] pixels")
     std: Annotated[list[Annotated[float, Field(gt=0)]], Listed] | None = Field(None, description="divides the result")
     tags: Annotated[list[Name], Listed] = Field([], description="labels by which attacks and defenses choose models")
@@ -113,6 +119,8 @@ class ModelBlock(Block):
             raise ValueError("give only one of arch, factory and module")
         if self.args and not self.factory:
             raise ValueError("args needs a factory")
+        if self.weights_prefix is not None and self.weights is None:
+            raise ValueError("weights_prefix needs weights")
         if self.factory is not None and not self.factory.rpartition(":")[0]:
             raise ValueError('factory must look like "nets.py:build"')
         if (self.mean is None) != (self.std is None):

@@ -1,6 +1,7 @@
 """A model's class names, and how a user's label finds its index."""
 
 import json
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
@@ -67,6 +68,9 @@ class Classes:
             if found:
                 raise InputError(f"class {given!r} is ambiguous; use its index, {' or '.join(map(str, found))}")
             number = whole_number(given)
+            parts = re.split(r"\s*[;,|]\s*|\s+", given.strip("[]() "))
+            if len(parts) > 1 and all(each.isdigit() or _plain(each) in self._by_any_name for each in parts):
+                raise InputError(f"class {given!r} lists several classes, and an image must have exactly one")
             if number is None and self.names:
                 raise unknown("class", given, self.names)
             if number is None:

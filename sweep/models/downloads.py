@@ -1,6 +1,7 @@
 """Published weights. Nothing is contacted for a file that is already cached."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,11 +9,17 @@ import torch.hub
 
 from sweep.errors import InputError, describe
 
+# torch.hub's own pattern also takes the end of "mae-300e.pth" for a digest. A date is none either.
+_DIGEST = re.compile(r"-(?!20[12]\d[01]\d[0-3]\d\.)([a-f0-9]{8,})\.")
+
 
 @dataclass(frozen=True)
 class HubFile:
+    """A file of a Hugging Face repository, or the first of `alternatives` where the repository lacks it."""
+
     repository: str
     filename: str = "model.safetensors"
+    alternatives: tuple[str, ...] = ("pytorch_model.bin",)
 
     def __str__(self) -> str:
         return f"https://huggingface.co/{self.repository}/resolve/main/{self.filename}"
@@ -21,21 +28,31 @@ class HubFile:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         import huggingface_hub
 
-        found = huggingface_hub.try_to_load_from_cache(self.repository, self.filename)
-        return Path(found) if isinstance(found, str) else None
+        found = (huggingface_hub.try_to_load_from_cache(self.repository, name) for name in self._names)
+        return next((Path(file) for file in found if isinstance(file, str)), None)
 
     def fetch(self) -> Path:
         if cached := self.cached():
             return cached
         import huggingface_hub
 
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.repository, self.filename))
-        except Exception as error:
-            raise InputError(
-                f"cannot download its weights ({type(error).__name__}); "
-                f"fetch {self}, put it anywhere, and give its path as this model's `weights`"
-            ) from None
+        for name in self._names:
+            try:
+                return Path(huggingface_hub.hf_hub_download(self.repository, name))
+            except Exception as error:
+                reason = type(error).__name__
+                if not isinstance(error, huggingface_hub.errors.RemoteEntryNotFoundError):
+                    break
+        if self.filename.endswith(".json"):
+            raise InputError(f"cannot download {self} ({reason}); check the model's name and the connection")
+        raise InputError(
+            f"cannot download its weights ({reason}); "
+            f"fetch {self}, put it anywhere, and give its path as this model's `weights`"
+        )
+
+    @property
+    def _names(self) -> tuple[str, ...]:
+        return self.filename, *self.alternatives
 
 
 @dataclass(frozen=True)
@@ -52,7 +69,7 @@ class WebFile:
 
     def fetch(self) -> Path:
         if not (path := self._path).is_file():
-            digest = torch.hub.HASH_REGEX.search(path.name)
+            digest = _DIGEST.search(path.name)
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 torch.hub.download_url_to_file(self.url, str(path), digest[1] if digest else None, progress=False)

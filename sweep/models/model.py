@@ -1,9 +1,8 @@
 """A job's model: how to build it, and the facts that planning needs without building it."""
 
-import copy
 import dataclasses
-import hashlib
 import importlib.metadata
+import inspect
 import json
 import random
 from collections.abc import Iterator, Mapping
@@ -12,21 +11,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import numpy as np
 import torch
 from torch import nn
 
 from sweep.cache import FileFacts, stamp
 from sweep.errors import InputError, describe
-from sweep.images.pixels import Shape
+from sweep.images.pixels import Resize, Shape
 from sweep.kernels.hazards import Hazards, find_hazards
+from sweep.models.architecture import Architecture
+from sweep.models.behaviour import Behaviour, Observation, mixed
+from sweep.models.checks import count_classes
 from sweep.models.classes import Aliases, Classes, dataset_classes
-from sweep.models.classifier import Classifier, count_classes
-from sweep.models.factory import use_factory
-from sweep.models.given import behaviour_digest, code_by_value
+from sweep.models.classifier import Classifier, adapted, bands_advice, probe_images
+from sweep.models.fingerprints import fingerprint, module_origin
+from sweep.models.own_code import OwnCode
+from sweep.models.pickling import copy_of, pickle_model
 from sweep.models.readouts import LayerMeans, Penultimate, find_head, find_layers, patch_logits
-from sweep.models.weights import is_counter, load_weights, read_checkpoint
+from sweep.models.weights import load_weights, own_weights, read_checkpoint
 from sweep.models.zoo import find_architecture
 
 
@@ -39,6 +41,8 @@ class Recipe:
     module: nn.Module | None = None
     args: Mapping[str, Any] = field(default_factory=dict)
     weights: Path | None = None
+    weights_prefix: str | None = None
+    output: str | int | None = None
     classes: tuple[str, ...] = ()
     size: tuple[int, int] | None = None
     channels: int | None = None
@@ -66,6 +70,9 @@ class Card:
     layers: list[str]
     stages: list[str]  # a few of those, evenly spread
     hazards: Hazards
+    quantised: bool
+    resize: Resize  # as published
+    behaviour: Behaviour
 
 
 class Model:
@@ -75,15 +82,20 @@ class Model:
         """`image_shape` stands in for whatever a factory's recipe leaves out."""
         self.recipe, self._image_shape = recipe, image_shape
         self._built: Classifier | None = None
-        self.card = self._remembered_card() if recipe.arch else self._build()[0]
+        self.card = self._first_card = self._remembered_card() if recipe.arch else self._build()[0]
         self.classes = Classes(self.card.class_count, self.card.aliases)
 
     def classifier(self) -> Classifier:
-        if self._built is None and self._build()[0].model_id != self.card.model_id:
-            raise InputError("its weights changed while the job was running; run the job again")
+        if self._built is None and self._build()[0].behaviour != self._first_card.behaviour:
+            raise InputError("its weights or code changed while the job was running; run the job again")
         assert self._built is not None
         built, self._built = self._built, None
         return built
+
+    def lend(self) -> Classifier:
+        """Gives the classifier for a use that leaves it as it is, and keeps it for the next."""
+        self._built = self.classifier()
+        return self._built
 
     def resident_name(self, shown: Shape, reads: str = "logits") -> str:
         """What a worker calls this model when it takes images of that shape."""
@@ -98,108 +110,142 @@ class Model:
             network = Penultimate(classifier, str(self.card.head))
         elif reads.startswith("layers "):
             network = LayerMeans(classifier, json.loads(reads.removeprefix("layers ")), shown)
-        try:
-            with nullcontext() if self.recipe.module is None else code_by_value():
-                return cloudpickle.dumps(network)
-        except Exception as error:
-            raise InputError(f"it cannot be pickled for the workers ({describe(error)})") from error
+        return pickle_model(network)
 
     def _remembered_card(self) -> Card:
         """Only for named architectures: a factory can read any file, so it is built every time."""
-        versions = [importlib.metadata.version(package) for package in ("timm", "torchvision")]
-        own_code = stamp(sorted(Path(__file__).parent.glob("*.py")))
-        facts = FileFacts("model", self.recipe, versions, own_code)
+        libraries = (
+            "timm",
+            "torch",
+            "torchvision",
+            *(["transformers"] if str(self.recipe.arch).startswith("hf/") else []),
+        )
+        own_code = stamp([*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(Hazards))])
+        bands = None if self._image_shape[0] in (1, 3) else self._image_shape[0]
+        facts = FileFacts("model", self.recipe, bands, list(map(_version, libraries)), own_code)
         if known := facts.get("card"):
             tuples = {key: tuple(known[key]) for key in ("shape", "mean", "std")}
-            return Card(**known | tuples | {"hazards": Hazards(**known["hazards"])})
+            resize = Resize(**known["resize"] | {"fill": tuple(known["resize"]["fill"])})
+            parts = {"hazards": Hazards(**known["hazards"]), "behaviour": Behaviour(**known["behaviour"])}
+            return Card(**known | tuples | parts | {"resize": resize})
         card, stamps = self._build()
         facts.put("card", stamps, dataclasses.asdict(card))
         facts.save()
         return card
 
     def _build(self) -> tuple[Card, list[list[Any]]]:
+        """Gives its card, and the stamps of the files that a named architecture was read from."""
         recipe, stamps = self.recipe, []
         architecture = find_architecture(recipe.arch) if recipe.arch else None
-        with _seeded(recipe.seed):
-            if architecture and recipe.blank:
-                network, origin = architecture.build(len(recipe.classes) or architecture.classes), recipe.arch
-            elif architecture:
-                weights = recipe.weights or architecture.weights_file()
-                stamps = stamp([weights] if weights.exists() else [])
-                network, origin = architecture.load(weights, published=recipe.weights is None), recipe.arch
+        with _seeded(recipe.seed), OwnCode(*recipe.factory) if recipe.factory else nullcontext() as code:
+            if architecture is None:
+                network = _own_network(recipe, code)
+            elif recipe.blank:
+                network = architecture.build(len(recipe.classes) or architecture.classes)
             else:
-                network, origin = _from_factory(recipe)
+                weights = recipe.weights or architecture.weights_file()
+                stamps = stamp([weights, *architecture.described_by] if weights.exists() else [])
+                network = architecture.load(weights, recipe.weights_prefix, published=recipe.weights is None)
+            return self._describe(network, architecture, code), stamps
 
+    def _describe(self, network: nn.Module, architecture: Architecture | None, code: OwnCode | None) -> Card:
+        recipe = self.recipe
         mean = recipe.mean or (architecture.mean if architecture else (0.0,))
         std = recipe.std or (architecture.std if architecture else (1.0,))
         height, width = recipe.size or (architecture.size if architecture else self._image_shape[1:])
-        shape = recipe.channels or _input_channels(network) or self._image_shape[0], height, width
+        shape = _input_channels(recipe, network, self._image_shape[0]), height, width
         if {len(mean), len(std)} - {1, shape[0]}:
-            raise InputError(f"mean and std need one value, or one for each of its {shape[0]} channels")
-        self._built = Classifier(network, mean, std, recipe.fast)
-        count = count_classes(self._built, shape)
-        origin = origin if recipe.module is None else behaviour_digest(self._built, shape)
+            advice = "" if shape[0] in (1, 3) else f"; {bands_advice(shape[0])}"
+            raise InputError(f"mean and std need one value, or one for each of its {shape[0]} channels{advice}")
 
-        aliases: Aliases = [[name] for name in recipe.classes]
-        if aliases and len(aliases) != count:
-            raise InputError(f"classes has {len(aliases)} names, but the model gives {count} logits")
-        if not aliases and architecture and architecture.dataset and count == architecture.classes:
-            aliases = dataset_classes(architecture.dataset)
-        parameters = sum(parameter.numel() for parameter in network.parameters())
-        family, depth = (architecture.family, architecture.depth) if architecture else (None, None)
-        head = find_head(self._built, shape, count, recipe.head)
-        # Random weights differ in their last bits between machines, which must not rename what is trained from them.
-        facts = repr([origin, count, mean, std, recipe.seed]).encode()
-        model_id = hashlib.sha256(facts).hexdigest()[:32] if recipe.blank else fingerprint(self._built, str(origin))
-        described = model_id, shape, count, aliases, parameters, family, depth, mean, std, head, str(origin)
-        example = torch.rand(shape, generator=torch.Generator().manual_seed(0))
-        return Card(*described, *find_layers(self._built, shape), find_hazards(self._built, example)), stamps
+        with Observation(network.eval(), code, is_named=architecture is not None) as observation:
+            self._built = classifier = adapted(network, mean, std, shape, recipe.output)
+        classifier.allows_fast_backend = recipe.fast
+        is_vouched_for = bool(architecture or recipe.classes or recipe.head) or recipe.output is not None
+        count = count_classes(classifier, shape, observation.generators, is_vouched_for=is_vouched_for)
+        if code:
+            origin = code.digest + json.dumps(recipe.args, sort_keys=True, default=str)
+        else:
+            origin = recipe.arch or module_origin(classifier, shape)
+        origin += "" if recipe.output is None else f" output {recipe.output}"
+        head, (layers, stages) = find_head(classifier, shape, count, recipe.head), find_layers(classifier, shape)
+        hazards = find_hazards(classifier, probe_images(1, shape)[0])
+        if recipe.blank:
+            # Random weights' last bits differ between machines, which must not rename what is trained from them.
+            model_id = mixed(origin, count, mean, std, recipe.seed)
+            behaviour = Behaviour(model_id, model_id, inference=model_id, training="")
+        else:
+            behaviour = observation.behaviour(classifier, shape, hazards, fingerprint(classifier, origin))
+            origin += "" if observation.is_self_contained else behaviour.inference
+
+        return Card(
+            model_id=behaviour.model_id,
+            shape=shape,
+            class_count=count,
+            aliases=_aliases(recipe, architecture, count),
+            parameters=sum(parameter.numel() for parameter in network.parameters()),
+            family=architecture.family if architecture else None,
+            depth=architecture.depth if architecture else None,
+            mean=mean,
+            std=std,
+            head=head,
+            origin=origin,
+            layers=layers,
+            stages=stages,
+            hazards=hazards,
+            quantised=classifier.quantised,
+            resize=architecture.resize if architecture else Resize(),
+            behaviour=behaviour,
+        )
 
 
 def model_for_planning(recipe: Recipe, image_shape: Shape) -> Model:
     """Downloads nothing: where published weights are not cached, the model is `pending` and has a provisional id."""
-    source = find_architecture(recipe.arch).source if recipe.arch and not (recipe.weights or recipe.blank) else None
-    if source is None or source.cached():
+    published = find_architecture(recipe.arch) if recipe.arch and not (recipe.weights or recipe.blank) else None
+    if published is None or published.source is None or not published.has_classifier or published.source.cached():
         return Model(recipe, image_shape)
     model = Model(dataclasses.replace(recipe, blank=True), image_shape)
     model.pending = "its weights are not downloaded yet"
     return model
 
 
-def _from_factory(recipe: Recipe) -> tuple[nn.Module, str]:
+def _own_network(recipe: Recipe, code: OwnCode | None) -> nn.Module:
     try:
         # A copy, since the program's own module should stay on its device and in its mode.
-        network, source_digest = copy.deepcopy(recipe.module), ""
+        network = copy_of(recipe.module)
     except Exception as error:
         raise InputError(f"module cannot be copied ({describe(error)}); build it in a `factory`") from error
-    if recipe.factory:
-        network, source_digest = use_factory(*recipe.factory, lambda build: build(**recipe.args))
+    if code:
+        network = code.use(lambda build: build(**recipe.args))
     if not isinstance(network, nn.Module):
-        given = "its factory returned" if recipe.factory else "module is"
+        given = "its factory returned" if code else "module is"
         raise InputError(f"{given} a {type(network).__name__}, not a torch.nn.Module")
-    if recipe.weights:
-        load_weights(network, read_checkpoint(recipe.weights), recipe.weights)
-    return network, source_digest + json.dumps(recipe.args, sort_keys=True, default=str)
+    if path := recipe.weights:
+        load_weights(network, own_weights(network, read_checkpoint(path), path, recipe.weights_prefix), path)
+    return network
 
 
-def _input_channels(network: nn.Module) -> int | None:
-    first = next((module for module in network.modules() if isinstance(module, nn.Conv2d)), None)
-    return first.in_channels if first and first.in_channels in (1, 3) else None
+def _input_channels(recipe: Recipe, network: nn.Module, bands: int) -> int:
+    """Grey and colour images are converted to suit the model. Any other bands reach it as they are."""
+    if recipe.channels and recipe.channels != bands and {recipe.channels, bands} != {1, 3}:
+        raise InputError(f"channels is {recipe.channels}, but {bands_advice(bands)}")
+    first = next((module.in_channels for module in network.modules() if isinstance(module, nn.Conv2d)), bands)
+    return recipe.channels or (first if {first, bands} == {1, 3} else bands)
 
 
-def fingerprint(classifier: Classifier, origin: str) -> str:
-    """Covers what a factory loads by itself too, also into buffers and plain attributes that no checkpoint has."""
-    tensors = dict(classifier.named_parameters()) | dict(classifier.named_buffers())
-    for prefix, module in classifier.named_modules():
-        for name, value in vars(module).items():
-            if isinstance(value, torch.Tensor) or (isinstance(value, np.ndarray) and value.dtype.kind in "biuf"):
-                tensors[f"{prefix}.{name}"] = torch.as_tensor(value)
-    digest = hashlib.sha256(origin.encode())
-    for name, tensor in sorted(tensors.items()):
-        if not is_counter(name):
-            digest.update(f"{name}{tuple(tensor.shape)}".encode())
-            digest.update(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()[:32]
+def _aliases(recipe: Recipe, architecture: Architecture | None, count: int) -> Aliases:
+    if recipe.classes and len(recipe.classes) != count:
+        raise InputError(f"classes has {len(recipe.classes)} names, but the model gives {count} logits")
+    if recipe.classes or architecture is None or count != architecture.classes:
+        return [[name] for name in recipe.classes]
+    return dataset_classes(architecture.dataset) if architecture.dataset else architecture.class_names
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 @contextmanager

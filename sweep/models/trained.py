@@ -8,7 +8,8 @@ import safetensors.torch
 
 from sweep.errors import InputError
 from sweep.models.classifier import Classifier
-from sweep.models.model import Model, fingerprint
+from sweep.models.fingerprints import fingerprint
+from sweep.models.model import Model
 from sweep.models.weights import load_weights, read_checkpoint
 
 
@@ -31,7 +32,7 @@ class TrainedModel(Model):
         """With the model's id in its header, so that planning need not build the model."""
         state, classifier = safetensors.torch.load(weights), self.initial.classifier()
         classifier.network.load_state_dict(state, strict=False)
-        return safetensors.torch.save(state, {"model_id": fingerprint(classifier, self.card.origin)})
+        return safetensors.torch.save(state, {"model_id": fingerprint(classifier, self.initial.card.origin)})
 
     def adopt(self, weights: Path, stored_at: str) -> None:
         try:

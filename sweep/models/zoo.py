@@ -4,9 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from sweep.errors import unknown
+from sweep.images.pixels import Resize
 from sweep.models import conversions
 from sweep.models.architecture import Architecture, builder, timm_architecture
 from sweep.models.downloads import HubFile, WebFile
+from sweep.models.hugging_face import transformers_architecture
 
 _PYTORCH = "https://download.pytorch.org/models"
 _XCEPTION = "https://github.com/rwightman/pytorch-image-models/releases/download/v0.1-cadene/xception-43020ad28.pth"
@@ -46,12 +48,15 @@ _IMAGENET: dict[str, Architecture] = {
         for family, members in _FAMILIES.items()
         for depth, parameters in members.items()
     },
-    "inception_v3": replace(_inception("inception_v3", "inception", 48, 23_834_568), size=(299, 299)),
+    "inception_v3": replace(
+        _inception("inception_v3", "inception", 48, 23_834_568), size=(299, 299), resize=Resize(crop_pct=299 / 342)
+    ),
     "xception": Architecture(
         builder("timm:create_model", "legacy_xception", classes_as="num_classes"),
         *("xception", 71, WebFile(_XCEPTION), 22_855_952),
         convert=conversions.from_pretrainedmodels,
         size=(299, 299),
+        resize=Resize(crop_pct=0.8975, interpolation="bicubic"),
         **_PLUS_MINUS_ONE,
     ),
     "googlenet": _inception("googlenet", "googlenet", 22, 6_624_904, "googlenet-1378be20"),
@@ -64,7 +69,9 @@ _IMAGENET["resnet50_sin"] = replace(_IMAGENET["resnet50"], source=WebFile(_STYLI
 
 
 def _cifar(dataset: str, build: Any, family: str | None, depth: int | None, **units: Any) -> Architecture:
-    return Architecture(build, family, depth, dataset=dataset, classes=int(dataset[5:]), size=(32, 32), **units)
+    return Architecture(
+        build, family, depth, dataset=dataset, classes=int(dataset[5:]), size=(32, 32), resize=Resize(), **units
+    )
 
 
 def _small_resnet(dataset: str, depth: int, **units: Any) -> Architecture:
@@ -97,6 +104,8 @@ ZOO: dict[str, Architecture] = {
 def find_architecture(name: str) -> Architecture:
     if name.startswith("timm/"):
         return timm_architecture(name.removeprefix("timm/"))
+    if name.startswith("hf/"):
+        return transformers_architecture(name.removeprefix("hf/"))
     if name not in ZOO:
         raise unknown("model", name, [*ZOO, f"timm/{name}"] if _timm_has(name) else ZOO)
     return ZOO[name]

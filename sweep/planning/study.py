@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,13 @@ from sweep.images.source import Content, Source
 from sweep.job.job import AttackChoice, DefenseChoice, Job
 from sweep.job.schema import ModelBlock
 from sweep.kernels.precision import full_precision
-from sweep.models.model import Model, model_for_planning
+from sweep.models.model import Card, Model, model_for_planning
 from sweep.models.trained import TrainedModel
 from sweep.planning import ids
 from sweep.planning.datasets import dataset_name, open_dataset
+from sweep.planning.identities import identify
 from sweep.planning.labels import resolve_labels
-from sweep.planning.subjects import Subject, recipe_of
+from sweep.planning.subjects import Subject, fit_for, recipe_of
 from sweep.planning.targets import Targets
 from sweep.planning.training import Training, TrainingImages
 from sweep.planning.viewings import viewings_of
@@ -38,7 +39,7 @@ class Study:
         self.job, self.images = job, job.file.images
         self.contents: dict[int, Content] = {}
         self.unreadable: dict[int, str] = {}
-        self._download = download
+        self._download, self._identified = download, False
         with located(job.origin):
             self.source = open_dataset(job, "images", self.images)
             self.dataset = dataset_name(job, self.images)
@@ -85,8 +86,15 @@ class Study:
         return names | {"defense": defense.name, "defense_params": defense.canonical()}
 
     def adopt_trained(self, layout: Layout) -> None:
-        """Gives each model that is trained its weights, where the store has them."""
+        """Gives each model the id by which the store knows it, and each that is trained its weights, if stored."""
+        if not self._identified:
+            identify({name: subject.model for name, subject in self.models.items()}, layout)
+            self._identified = True
+            for helpers in self.surrogates.values():
+                helpers.sort(key=Subject.resident_name)
         for training in self.trainings.values():
+            if training.model.pending:
+                training.name_provisionally()
             if not self.unready_for(training) and layout.has(weights := layout.weights(training.key)):
                 training.model.adopt(layout.local_copy(weights), layout.url(weights))
 
@@ -134,20 +142,22 @@ class Study:
                 if (self.contents[index].height, self.contents[index].width) != shape[1:]:
                     raise InputError(f"{self.job.origin}: the images differ in size, so {subject.name} needs a `size`")
         originals = ids.parse(self.contents[index].image_id for index in images)
-        return ids.combine(originals, ids.of(shape, self.images.fit))
+        fits = [fit_for(self.images.fit, subject.model.card, self.contents[index]) for index in images]
+        known = {fit: ids.of(shape, fit if isinstance(fit, str) else astuple(fit)) for fit in set(fits)}
+        return ids.combine(originals, np.array([known[fit] for fit in fits], dtype=np.uint64).reshape(-1, 2))
 
     def clean_image(self, subject: Subject, index: int) -> np.ndarray:
-        return self._prepared(self.source, index, self.contents[index], subject.model.card.shape)
+        return self._prepared(self.source, index, self.contents[index], subject.model.card)
 
-    def training_image(self, shape: pixels.Shape, index: int) -> np.ndarray:
+    def training_image(self, card: Card, index: int) -> np.ndarray:
         assert self._train_images is not None
-        return self._prepared(self._train_images.source, index, self._train_images.contents[index], shape)
+        return self._prepared(self._train_images.source, index, self._train_images.contents[index], card)
 
-    def _prepared(self, source: Source, index: int, content: Content, shape: pixels.Shape) -> np.ndarray:
+    def _prepared(self, source: Source, index: int, content: Content, card: Card) -> np.ndarray:
         picture = source.load(index)
         if pixels.digest(picture) != content.image_id:
             raise ValueError("the image changed while the job was running")
-        return pixels.prepare(picture, shape, self.images.fit)
+        return pixels.prepare(picture, card.shape, fit_for(self.images.fit, card, content))
 
     def _subject(self, block: ModelBlock) -> Subject:
         settings = self.job.training.get(block.name)

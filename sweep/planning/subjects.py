@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from sweep.errors import InputError
-from sweep.images.source import Source
+from sweep.images.pixels import FITS
+from sweep.images.source import Content, Source
 from sweep.job.job import Job
 from sweep.job.schema import ModelBlock
 from sweep.models.classes import read_class_file
-from sweep.models.model import Model, Recipe
+from sweep.models.model import Card, Model, Recipe
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +41,15 @@ class Subject:
             raise InputError(f"{self.name} must list its classes in the same order as {other.name}")
 
 
+def fit_for(asked: str, card: Card, image: Content) -> Any:
+    """Says how an image is resized for a model, in the form that goes into ids."""
+    if asked != "published":
+        return asked
+    if (image.height, image.width) == card.shape[1:]:
+        return "crop"
+    return next((name for name, resize in FITS.items() if resize == card.resize), card.resize)
+
+
 def recipe_of(block: ModelBlock, job: Job, source: Source) -> Recipe:
     """`source` is where `classes = "folders"` looks."""
     classes: Any = block.classes or ()
@@ -56,6 +66,8 @@ def recipe_of(block: ModelBlock, job: Job, source: Source) -> Recipe:
         module=block.module,
         args=block.args,
         weights=None if block.weights is None else job.path(block.weights),
+        weights_prefix=block.weights_prefix,
+        output=block.output,
         classes=tuple(classes),
         size=(size[0], size[-1]) if size else None,
         channels=block.channels,

@@ -14,7 +14,7 @@ from sweep.models.trained import TrainedModel
 from sweep.planning import ids
 from sweep.planning.datasets import dataset_name, open_dataset
 from sweep.planning.labels import resolve_labels
-from sweep.planning.subjects import Subject
+from sweep.planning.subjects import Subject, fit_for
 from sweep.planning.targets import NONE
 from sweep.training.settings import TrainingSettings
 
@@ -43,7 +43,9 @@ class TrainingImages:
                     f"{len(chosen):,} images take {size / 1e9:.1f} GB at this model's size, and the limit is "
                     f"{LARGEST_SET_BYTES / 1e9:g}; set `count`"
                 )
-            facts = [model.card.shape, self._fit, [self._read(index).image_id for index in chosen.tolist()]]
+            contents = [self._read(index) for index in chosen.tolist()]
+            fit = max((fit_for(self._fit, model.card, each) for each in contents), key=lambda each: each != "crop")
+            facts = [model.card.shape, fit, [each.image_id for each in contents]]
         self.source.save_digests()
         digest = hashlib.sha256(repr([*facts, labels[chosen].tolist()]).encode()).hexdigest()
         return np.where(np.isin(np.arange(len(labels)), chosen), labels, NONE), digest
@@ -72,12 +74,17 @@ class Training:
     surrogates: tuple[Subject, ...] = ()
 
     def __post_init__(self) -> None:
+        self.name_provisionally()
+
+    def name_provisionally(self) -> None:
         self.model.card = replace(self.model.card, model_id=self.key)
 
     @property
     def key(self) -> str:
         """Names it by all that goes into it. That is final once the models that it starts from are trained."""
-        facts = [self.model.initial.card.model_id, self.digest, self.settings.revision, self.settings.canonical()]
+        initial = self.model.initial
+        start = initial.card.model_id if isinstance(initial, TrainedModel) else initial.card.behaviour.start_id
+        facts = [start, self.digest, self.settings.revision, self.settings.canonical()]
         if self.defense:
             facts += [self.defense.revision, self.defense.canonical()]
         if self.attack:
