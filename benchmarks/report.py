@@ -67,7 +67,10 @@ def _bagnet(classes: int) -> nn.Module:
 
 
 def _always_a_success(*arguments: Any) -> Verdict:
-    return dataclasses.replace(_true_verdict(*arguments), success=True)
+    verdict = _true_verdict(*arguments)
+    assert isinstance(verdict, Verdict)
+    # A success in which the label keeps the top probability would be shown as a tie.
+    return dataclasses.replace(verdict, success=True, p_label=0.0)
 
 
 def _made_up_measurements(runner: Runner, tasks: Sequence[ProbeTask]) -> list[Measured | Failure]:
