@@ -2,7 +2,10 @@
 
 import base64
 import io
+import os
+import re
 import warnings
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -15,21 +18,23 @@ from sweep.analyses.exhibit import Exhibit
 from sweep.analyses.formats import is_numeric, to_csv, to_display, to_latex
 from sweep.analyses.sections import exhibits, notices
 from sweep.analyses.style import RC
+from sweep.errors import InputError
 from sweep.store.folder import Folder
+from sweep.store.outputs import Written, recorded, replace_outputs
 from sweep.store.reader import Store
 
-_PAGE = "report/index.html"
+_PAGE = "index.html"
 _MOST_ROWS_ON_PAGE = 500
 
 
-def write_report(store: Store, l2: float | None = None, linf: float | None = None) -> Path | str:
-    """Gives the page's path or, on S3, its address."""
-    folder = store.layout
-    for name in ("tables", "figures"):
-        folder.empty(f"report/{name}")
+def write_report(
+    store: Store, l2: float | None = None, linf: float | None = None, to: str | os.PathLike[str] | None = None
+) -> Path | str:
+    """Writes into the folder `to`, by default the store's `report`. Gives the page's path or, on S3, its address."""
+    folder, files = Folder(to or store.layout.url("report")), dict[str, bytes]()
     with matplotlib.rc_context(RC), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        sections = [_write(exhibit, folder, len(store.jobs) > 1) for exhibit in exhibits(store, Distances(l2, linf))]
+        sections = [_section(exhibit, files, len(store.jobs) > 1) for exhibit in exhibits(store, Distances(l2, linf))]
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     page = templates.get_template("report.html").render(
         title=", ".join(store.jobs) or "No jobs",
@@ -37,11 +42,28 @@ def write_report(store: Store, l2: float | None = None, linf: float | None = Non
         notices=list(notices(store)),
         sections=sections,
     )
-    folder.write(_PAGE, page.encode())
+    try:
+        replace_outputs(folder, files | {_PAGE: page.encode()}, recorded(folder) or _linked_files(folder))
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {folder.root}: {error.strerror or error}; give --to another folder"
+        ) from None
     return folder.root / _PAGE if isinstance(folder.root, Path) else folder.url(_PAGE)
 
 
-def _write(exhibit: Exhibit, folder: Folder, several_jobs: bool) -> dict[str, Any]:
+def _linked_files(folder: Folder) -> Written:
+    """Finds the files of a report that has no record: our page, and those that it links which are no newer than it."""
+    page = folder.read(_PAGE) or b""
+    if " · advsweep</title>".encode() not in page:
+        return {}
+    linked = [file.decode() for file in re.findall(rb'<a href="((?:tables|figures)/[\w.-]+)">', page)]
+    written = folder.info(_PAGE).mtime_ns
+    unchanged = [file for file in linked if (info := folder.info(file)).is_file and info.mtime_ns <= written]
+    return {file: [zlib.crc32(folder.read(file) or b"")] for file in [_PAGE, *unchanged]}
+
+
+def _section(exhibit: Exhibit, all_files: dict[str, bytes], several_jobs: bool) -> dict[str, Any]:
+    """Gives what the page shows of an exhibit, and adds its files to `all_files`."""
     section: dict[str, Any] = {name: getattr(exhibit, name) for name in ("name", "title", "caption", "chapter")}
     files: dict[str, bytes] = {}
     if exhibit.figure is not None:
@@ -54,13 +76,13 @@ def _write(exhibit: Exhibit, folder: Folder, several_jobs: bool) -> dict[str, An
             files[f"figures/{exhibit.name}.{suffix}"] = drawn.getvalue()
         section["image"] = base64.b64encode(files[f"figures/{exhibit.name}.png"]).decode()
     if exhibit.table is not None:
-        table = exhibit.table if several_jobs else exhibit.table.drop("job", strict=False)
+        table = exhibit.table if exhibit.shown is None else exhibit.shown
+        table = table if several_jobs else table.drop("job", strict=False)
         for suffix, text in (("csv", to_csv(exhibit.table)), ("tex", to_latex(table))):
             files[f"tables/{exhibit.name}.{suffix}"] = text.encode()
         if exhibit.figure is None:
             shown = to_display(table.head(_MOST_ROWS_ON_PAGE))
             section["columns"] = [(column.name, is_numeric(column)) for column in shown]
             section["rows"], section["hidden_rows"] = shown.rows(), len(table) - len(shown)
-    for file, content in files.items():
-        folder.write(f"report/{file}", content)
+    all_files |= files
     return section | {"files": list(files)}

@@ -5,13 +5,16 @@ Imports are deferred: queries must not wait for torch, and a GPU worker may lack
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from os import PathLike
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from sweep.search_path import LibrariesFirst
 
-from sweep.driver.fleet import PATIENCE_SECONDS, Fleet
-from sweep.errors import InputError
+with LibrariesFirst():
+    from collections.abc import Mapping, Sequence
+    from os import PathLike
+    from pathlib import Path
+    from typing import TYPE_CHECKING, Any
+
+    from sweep.driver.fleet import PATIENCE_SECONDS, Fleet
+    from sweep.errors import InputError
 
 if TYPE_CHECKING:
     from sweep.driver.run import Summary
@@ -38,15 +41,17 @@ def run(
 
     Raises InputError for bad input. Cells that fail are counted in the summary, and listed in the store's `errors`.
     """
-    from sweep.driver.run import run_study
-    from sweep.job.load import load_job
-    from sweep.planning.study import Study
+    with LibrariesFirst():
+        from sweep.driver.run import run_study
+        from sweep.job.load import load_job
+        from sweep.planning.study import Study
 
-    return run_study(Study(load_job(job, overrides)), out, Fleet(address, workers, device, patience))
+        return run_study(Study(load_job(job, overrides)), out, Fleet(address, workers, device, patience))
 
 
 def open(path: str | PathLike[str], job: str | None = None) -> Store:
     """A store's tables as Polars LazyFrames and its images as arrays, for all of its jobs or for one."""
-    from sweep.store.reader import Store
+    with LibrariesFirst():
+        from sweep.store.reader import Store
 
-    return Store(path, job)
+        return Store(path, job)

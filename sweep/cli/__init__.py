@@ -135,14 +135,20 @@ def query(
 def report(
     store: Dir,
     job: OnlyJob = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Default: DIR/report, or with --job DIR/report/jobs/NAME.")
+    ] = None,
     l2: Annotated[float | None, _near("L2", "0.5 at 32 px, 5 at 224")] = None,
     linf: Annotated[float | None, _near("L∞", "the largest eps, or 8/255")] = None,
 ) -> None:
-    """Write DIR/report/index.html, with every table and figure as a file beside it."""
+    """Write index.html, with every table and figure as a file beside it."""
     from sweep.analyses.report import write_report
     from sweep.store.reader import Store
 
-    print(write_report(Store(store, job), l2, linf))
+    opened = Store(store, job)
+    if job is not None and to is None:
+        to = opened.layout.url(opened.layout.job_report(job))
+    print(write_report(opened, l2, linf, to))
 
 
 @app.command()
@@ -168,14 +174,20 @@ def export(
 
 
 @app.command()
-def prune(store: Dir, yes: Annotated[bool, typer.Option("--yes", help="Drop them, for good.")] = False) -> None:
-    """Count the rows and images that no job asks for any more; with --yes, drop them."""
-    from sweep.store import upkeep
-    from sweep.store.reader import Store
+def prune(
+    store: Dir,
+    yes: Annotated[bool, typer.Option("--yes", help="Drop them, for good.")] = False,
+    unasked: Annotated[bool, typer.Option("--unasked", help="Also drop work that no job asks for now.")] = False,
+    forget: Annotated[
+        list[str] | None, typer.Option(metavar="JOB", help="Give up a job, so that it asks for nothing.")
+    ] = None,
+) -> None:
+    """Name the rows that newer ones have replaced; with --yes, drop them."""
+    from sweep.cli.prune import prune_text
+    from sweep.store import pruning
 
-    found = upkeep.prune(store) if yes else upkeep.superseded(Store(store))
-    counts = f"{found.rows:,} rows, {found.images:,} adversarial images and {found.probe_parts:,} parts of probes"
-    print(f"Dropped {counts}" if yes else f"No job asks for {counts}. Add --yes to drop them for good")
+    found = (pruning.prune if yes else pruning.find_unasked)(store, everything=unasked, forget=forget or [])
+    print(prune_text(found, is_done=yes, forget=forget or []))
 
 
 @app.command("list")

@@ -20,17 +20,20 @@ def status_text(store: Store) -> str:
         else:
             state += f" The last one died {duration(time.time() - beat['time'])} ago. {progress}"
 
-    def among(rows: pl.LazyFrame) -> pl.Expr:
-        return pl.col("task_id").is_in(rows.select("task_id").collect().to_series().implode()).sum()
-
+    finished, failed = (rows.select("task_id").collect().to_series() for rows in (store.all_results, store.errors))
+    cells = store.cells.select("job", "model", "attack", "task_id").unique(["job", "task_id"], maintain_order=True)
+    marked = cells.with_columns(
+        done=pl.col("task_id").is_in(finished.implode()), failed=pl.col("task_id").is_in(failed.implode())
+    ).collect()
     counts = (
-        store.cells.unique(["job", "task_id"], maintain_order=True)
-        .group_by("job", "model", "attack", maintain_order=True)
-        .agg(cells=pl.len(), done=among(store.all_results), failed=among(store.errors))
+        marked.group_by("job", "model", "attack", maintain_order=True)
+        .agg(cells=pl.len(), done=pl.sum("done"), failed=pl.sum("failed"))
         .with_columns(remaining=pl.col("cells") - pl.col("done"))
-        .collect()
     )
     total = f"{counts['done'].sum():,} of {counts['cells'].sum():,} cells done"
+    shown = counts["done"].sum() if len(store.jobs) == 1 else marked.filter("done")["task_id"].n_unique()
+    if others := len(finished) - int(shown):
+        total += f". No job asks for {others:,} more finished cells, which `sweep prune` lists"
     probes = store.probe_cells.group_by("job", "probe", maintain_order=True).agg(cells=pl.len(), done=pl.sum("done"))
     tables = [table(each.columns, each.iter_rows()) for each in (counts, probes.collect()) if len(each)]
     return "\n".join([state, total, "\n\n".join(tables), *error_lines(store)])

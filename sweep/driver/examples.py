@@ -6,7 +6,7 @@ import torch
 from sweep.planning.grid import Grid
 from sweep.planning.study import Study
 from sweep.store.parts import scan
-from sweep.store.reader import read_images
+from sweep.store.stored_images import image_ids, read_images
 from sweep.store.tables import pack_image
 from sweep.store.writer import Writer
 
@@ -19,7 +19,7 @@ def keep_defended_examples(study: Study, grid: Grid, writer: Writer) -> None:
     )
     first = cells.filter("success", defense="none").unique(["model", "attack"], keep="first", maintain_order=True)
     wanted = cells.filter(pl.col("defense") != "none").join(first, "attack_id", "semi").unique("task_id")
-    new = wanted.join(scan(writer.layout, "defended_images").select("task_id"), "task_id", "anti")
+    new = wanted.join(image_ids(writer.layout, "defended_images").lazy(), "task_id", "anti")
     by_attack = new.select("attack_id", "task_id", "defense_choice").collect().rows_by_key("attack_id")
     for attack_id, image in read_images(writer.layout, "adversarial_images", by_attack):
         for task_id, choice in by_attack[attack_id]:

@@ -12,7 +12,7 @@ from sweep.engine.messages import Failure, Goal, Lane, Measured, ProbeTask, Task
 from sweep.errors import describe
 from sweep.planning.study import Study
 from sweep.store.layout import Layout
-from sweep.store.reader import read_images
+from sweep.store.stored_images import read_images
 
 _MISSING = "its adversarial image is missing from the store"
 

@@ -10,9 +10,10 @@ import numpy as np
 
 from sweep.driver.progress import Progress
 from sweep.engine.messages import Failure, Measured, Outcome
+from sweep.errors import describe
 from sweep.kernels.execution import PRECISION
 from sweep.planning.predictions import Predictions, Wanted
-from sweep.store.parts import scan
+from sweep.store.stored_images import image_ids
 from sweep.store.tables import pack_image
 from sweep.store.writer import Writer
 
@@ -28,7 +29,7 @@ class Recorder:
         self.run_id = uuid.uuid4().hex
         self.errors = 0
         self._writer, self._progress = writer, progress
-        self._clean_ids = set(scan(writer.layout, "clean_images").select("clean_id").collect().to_series())
+        self._clean_ids = set(image_ids(writer.layout, "clean_images").to_series())
 
     def prediction(self, wanted: Wanted, result: Outcome | Failure) -> None:
         verdicts = result.verdicts if isinstance(result, Outcome) else [result] * len(wanted.defenses)
@@ -47,8 +48,22 @@ class Recorder:
             self._clean_ids.add(clean_id)
             self._writer.add({"clean_images": [{"clean_id": clean_id, **pack_image(image)}]})
 
+    def clean_image_of(self, cell: Cell) -> bool:
+        """Stores a cell's clean image if that is new. If it cannot be read, the cell fails and this gives False."""
+        if cell["clean_id"] not in self._clean_ids:
+            study = self.predictions.study
+            try:
+                image = study.clean_image(study.judges[cell["subject"]], cell["entry"])
+            except Exception as error:  # It was readable when the job was planned.
+                self.failed([cell], "read", describe(error))
+                return False
+            self.clean_image(cell["clean_id"], image)
+        return True
+
     def not_attacked(self, cells: Sequence[Cell], status: str, spent: Cell | None = None) -> None:
         """`spent` is what the search for a start took."""
+        if not (cells := list(filter(self.clean_image_of, cells))):
+            return
         facts = {"status": status, "queries": 0, "steps": 0, "seconds": 0.0, **(spent or {})}
         finished = cells[0]["attack_id"] if spent else None
         self._writer.add({"results": [self._row(cell, facts) for cell in cells]}, finished=finished)

@@ -2,20 +2,23 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
 from sweep.driver.crew import Crew
 from sweep.driver.examples import keep_defended_examples
 from sweep.driver.fleet import Fleet
+from sweep.driver.job_names import RAY_COPY, claim_name, left_out
 from sweep.driver.probe_work import ProbeWork
 from sweep.driver.progress import Progress
 from sweep.driver.provenance import model_row, run_row, training_rows
 from sweep.driver.recorder import Recorder
 from sweep.driver.stages import Stages
-from sweep.driver.training import TrainingStage
+from sweep.driver.training import TrainingStage, restore_curves
 from sweep.errors import InputError
 from sweep.kernels.precision import full_precision
 from sweep.planning.accuracy import accuracy_rows, whole_set
@@ -23,15 +26,14 @@ from sweep.planning.grid import Grid, plan_grid
 from sweep.planning.predictions import Predictions
 from sweep.planning.probing import plan_probes
 from sweep.planning.study import Study
+from sweep.planning.subjects import Subject
 from sweep.planning.training import Training
 from sweep.store.layout import Damaged
+from sweep.store.mending import open_for_writing
 from sweep.store.parts import scan
 from sweep.store.reader import Store
 from sweep.store.tables import JOB_NOTES
-from sweep.store.upkeep import open_for_writing
 from sweep.store.writer import Writer
-
-_RAY_COPY = "/runtime_resources/working_dir_files/"
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Summary:
     probe_cells: int
     probe_cells_computed: int
     models_trained: int
+    left_out: int  # finished cells that the job asked for last time, and not now
 
     @property
     def store(self) -> Store:
@@ -58,7 +61,7 @@ def default_store(study: Study) -> Path:
 @full_precision()
 def run_study(study: Study, out: str | os.PathLike[str] | None, fleet: Fleet) -> Summary:
     out = out or default_store(study)
-    if _RAY_COPY in Path(out).absolute().as_posix() and "://" not in str(out):
+    if RAY_COPY in Path(out).absolute().as_posix() and "://" not in str(out):
         raise InputError(
             f"{out} lies in Ray's temporary copy of the job's folder, which is deleted when the job ends; "
             "give --out an absolute path or s3://..."
@@ -66,56 +69,67 @@ def run_study(study: Study, out: str | os.PathLike[str] | None, fleet: Fleet) ->
     try:
         return _run(study, fleet, *open_for_writing(out))
     except (pl.exceptions.ComputeError, Damaged):
-        # Damage inside a file shows only when it is read.
-        writer, damaged = open_for_writing(out, thorough=True)
-        if not damaged:
+        # A file may have been damaged during the run.
+        writer, lost = open_for_writing(out)
+        if not lost:
             writer.close()
             raise
-        return _run(study, fleet, writer, damaged)
+        return _run(study, fleet, writer, lost)
 
 
-def _run(study: Study, fleet: Fleet, opened: Writer, damaged: list[str]) -> Summary:
-    with (
-        opened as writer,
-        Progress(study.job.name, writer.lease.progress) as progress,
-        Crew(study, writer, progress, fleet) as crew,
-    ):
-        for file in damaged:
-            progress.note(
-                f"{file} was damaged. It is now in damaged/, and each job computes what it lacks when it is next run"
-            )
-        layout, recorder = writer.layout, Recorder(writer, progress)
-        trained = _train(study, writer, crew, recorder, progress)
+def _run(study: Study, fleet: Fleet, writer: Writer, lost: list[str]) -> Summary:
+    with writer:
+        claim_name(study, writer)
+        with (
+            Progress(study.job.name, writer.lease.progress) as progress,
+            Crew(study, writer, progress, fleet) as crew,
+        ):
+            for file in lost:
+                progress.note(f"{file} was damaged or missing. Each job computes what it lacks when it is next run")
+            return _run_stages(study, writer, crew, progress)
 
-        progress.counting(0, "cells", "queries")
-        stages = Stages(study, writer, crew, recorder)
-        grid, missing = stages.select()
-        if grid.selection.shortfall:
-            progress.note(grid.selection.shortfall)
-        stages.classify(missing)
-        stages.check_models(grid)
-        stages.predictions.top_classes(study.judges, everything := whole_set(study))
-        _record_plan(study, grid, everything, writer, recorder, has_work=trained > 0 or len(missing) > 0)
 
-        cells = grid.cells["task_id"].n_unique()
-        progress.counting(cells, "cells", "queries", done=cells - len(missing))
-        stages.attack(missing)
-        counts = cells, cells - len(missing), progress.done - cells + len(missing)
-        stages.restore_clean_images(grid)
-        keep_defended_examples(study, grid, writer)
+def _run_stages(study: Study, writer: Writer, crew: Crew, progress: Progress) -> Summary:
+    layout, recorder = writer.layout, Recorder(writer, progress)
+    trained = _train(study, writer, crew, recorder, progress)
 
-        probes = plan_probes(study, grid, layout, hopeful=False)
-        writer.remember_probes(study.job.name, probes.cells)
-        unfinished_probes = probes.unfinished
-        if unfinished_probes:
-            writer.add({"runs": [] if trained or len(missing) else [run_row(study, recorder.run_id)]})
-            progress.counting(len(probes.missing), "parts", "passes")
-            crew.expect(len(probes.missing))
-            crew.run("probing", ProbeWork(study, layout, recorder).queues(probes.missing))
-            writer.flush()
-            unfinished_probes = plan_probes(study, grid, layout, hopeful=False).unfinished
+    progress.counting(0, "cells", "queries")
+    stages = Stages(study, writer, crew, recorder)
+    grid, missing = stages.select()
+    if grid.selection.shortfall:
+        progress.note(grid.selection.shortfall)
+    stages.classify(grid.cells)
+    stages.check_models(grid)
+    stages.predictions.top_classes(study.judges, everything := whole_set(study))
+    if len(hidden := left_out(layout, study.job.name, grid.cells)):
+        writer.add({"former_cells": hidden.with_columns(job=pl.lit(study.job.name)).to_dicts()})
+        progress.note(
+            f"{len(hidden):,} finished cells that this job asked for last time are not asked for now, and leave its "
+            "tables and report. They stay in all_results, and come back if they are asked for again"
+        )
+    is_new = scan(layout, "runs").filter(job=study.job.name).collect().is_empty()
+    has_work = is_new or trained > 0 or len(missing) > 0
+    _record_plan(study, grid, everything, writer, recorder, has_work=has_work)
+
+    cells = grid.cells["task_id"].n_unique()
+    progress.counting(cells, "cells", "queries", done=cells - len(missing))
+    stages.attack(missing)
+    counts = cells, cells - len(missing), progress.done - cells + len(missing)
+    stages.restore_clean_images(grid)
+    keep_defended_examples(study, grid, writer)
+
+    probes = plan_probes(study, grid, layout, hopeful=False)
+    writer.remember_probes(study.job.name, probes.cells)
+    unfinished_probes = probes.unfinished
+    if unfinished_probes:
+        writer.add({"runs": [] if has_work else [run_row(study, recorder.run_id)]})
+        progress.counting(len(probes.missing), "parts", "passes")
+        crew.expect(len(probes.missing))
+        crew.run("probing", ProbeWork(study, layout, recorder).queues(probes.missing))
+        writer.flush()
+        unfinished_probes = plan_probes(study, grid, layout, hopeful=False).unfinished
     probed = len(probes.cells), probes.unfinished - unfinished_probes
-    return Summary(study.job.name, layout.root, *counts, recorder.errors, *probed, trained)
+    return Summary(study.job.name, layout.root, *counts, recorder.errors, *probed, trained, len(hidden))
 
 
 def _train(study: Study, writer: Writer, crew: Crew, recorder: Recorder, progress: Progress) -> int:
@@ -125,6 +139,9 @@ def _train(study: Study, writer: Writer, crew: Crew, recorder: Recorder, progres
         return [each for each in study.trainings.values() if each.model.pending and derived == bool(each.defense)]
 
     study.adopt_trained(writer.layout)
+    # Before any prediction is stored, since these rows tell a later run whether a model has changed.
+    _record_models([each for each in study.models.values() if not each.model.pending], writer)
+    restore_curves(study, writer)
     if not (wanted := [*pending(derived=False), *pending(derived=True)]):
         return 0
     # Bad input shows before hours of training, and a miswired model before others are derived from it.
@@ -139,19 +156,28 @@ def _train(study: Study, writer: Writer, crew: Crew, recorder: Recorder, progres
     return sum(not each.model.pending for each in wanted)
 
 
+def _record_models(models: Iterable[Subject], writer: Writer) -> list[dict[str, Any]]:
+    """Stores those of the models' rows that are new, and gives them all."""
+    stored = scan(writer.layout, "models").unique(["model_id", "model"], keep="last").collect().to_dicts()
+    described = list(map(model_row, models))
+    if new := [row for row in described if row not in stored]:
+        writer.add({"models": new})
+        writer.flush()
+    return described
+
+
 def _record_plan(
     study: Study, grid: Grid, everything: list[int], writer: Writer, recorder: Recorder, *, has_work: bool
 ) -> None:
-    stored = scan(writer.layout, "models").unique(["model_id", "model"], keep="last").collect().to_dicts()
-    described = list(map(model_row, study.models.values()))
-    models = [row for row in described if row not in stored]
-    writer.add({"models": models, "runs": [run_row(study, recorder.run_id)] if has_work else []})
+    described = _record_models(study.models.values(), writer)
+    writer.add({"runs": [run_row(study, recorder.run_id)] if has_work else []})
     unreadable = {index: ("read", message) for index, message in study.unreadable.items() if study.images.accuracy}
     for index, (stage, message) in (unreadable | grid.selection.faults).items():
         recorder.failed([{"image": study.source.entries[index].name}], stage, message)
     writer.flush()
     selection = grid.selection
-    notes = {"run_id": recorder.run_id, "count": study.images.count, "images": len(selection.images)}
+    notes: dict[str, Any] = {"run_id": recorder.run_id, "count": study.images.count, "images": len(selection.images)}
+    notes |= {"origin": writer.contents.jobs[study.job.name]}
     notes |= {"merged": selection.merged, "trained_on": selection.trained_on}
     tables = {
         "model_traits": [{key: row[key] for key in JOB_NOTES["model_traits"]} for row in described],

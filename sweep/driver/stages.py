@@ -12,6 +12,7 @@ from sweep.planning.outlook import unfinished
 from sweep.planning.predictions import Predictions, Wanted
 from sweep.planning.study import Study
 from sweep.store.parts import scan
+from sweep.store.stored_images import image_ids
 from sweep.store.writer import Writer
 
 
@@ -41,8 +42,11 @@ class Stages:
     def check_models(self, grid: Grid) -> None:
         self.predictions.check_accuracy(self._study.subjects, grid.selection.images)
 
-    def classify(self, missing: pl.DataFrame) -> None:
-        self.predictions.request(self._work.missing_predictions(missing))
+    def classify(self, cells: pl.DataFrame) -> None:
+        """Makes the clean predictions that the cells lack. Finished cells may have lost theirs to a damaged file."""
+        known = pl.Series(list(self.predictions.known), dtype=pl.String).implode()
+        lacking = cells.remove(pl.col("prediction_id").is_in(known), pl.col("baseline_id").is_in(known))
+        self.predictions.request(self._work.missing_predictions(lacking))
 
     def attack(self, missing: pl.DataFrame, stage: str = "attacking") -> None:
         # A derived model is a worker's resident of its own, so it judges an image once that is stored.
@@ -54,14 +58,12 @@ class Stages:
             self._writer.flush()
 
     def restore_clean_images(self, grid: Grid) -> None:
-        """Those that a damaged file took with it."""
-        layout, study = self._writer.layout, self._study
-        attacked = scan(layout, "results").filter(status="ok").select("clean_id").unique()
-        lost = attacked.join(scan(layout, "clean_images").select("clean_id"), "clean_id", "anti").collect()
+        """Stores those that a damaged file took with it, or that format 1 did not keep."""
+        layout = self._writer.layout
+        finished = scan(layout, "results").select("clean_id").unique().collect()
+        lost = finished.join(image_ids(layout, "clean_images"), "clean_id", "anti")
         for cell in grid.cells.join(lost, "clean_id", "semi").unique("clean_id").iter_rows(named=True):
-            self._recorder.clean_image(
-                cell["clean_id"], study.clean_image(study.judges[cell["subject"]], cell["entry"])
-            )
+            self._recorder.clean_image_of(cell)
 
     def _classify(self, wanted: list[Wanted]) -> None:
         for each in wanted:

@@ -1,5 +1,6 @@
 """The training stage: models side by side, each kept in the store under a name made of what went into it."""
 
+import json
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,9 +17,19 @@ from sweep.planning.study import Study
 from sweep.planning.targets import NONE
 from sweep.planning.training import Training
 from sweep.settings import whole_levels
+from sweep.store.checksums import header_metadata
 from sweep.store.parts import scan
-from sweep.store.reader import read_images
+from sweep.store.stored_images import read_images
 from sweep.store.writer import Writer
+
+
+def restore_curves(study: Study, writer: Writer) -> None:
+    """Takes the learning curves that a damaged file took with it from the copies beside the weights."""
+    layout = writer.layout
+    stored = set(scan(layout, "learning_curves").select("training_id").collect().to_series())
+    for key in {each.key for each in study.trainings.values() if not each.model.pending} - stored:
+        curve = json.loads(header_metadata(layout.read_intact(layout.weights(key))).get("curve", "[]"))
+        writer.add({"learning_curves": [{"training_id": key, **row} for row in curve]})
 
 
 class TrainingStage:
@@ -96,7 +107,7 @@ class TrainingStage:
         if scan(writer.layout, "learning_curves").filter(training_id=key).collect().is_empty():
             writer.add({"learning_curves": [{"training_id": key, **row} for row in result.curve]})
             writer.flush()
-        writer.keep_weights(key, training.model.checkpoint(result.weights))
+        writer.keep_weights(key, training.model.checkpoint(result.weights), result.curve)
         self._progress.done += 1
 
     def _fail(self, training: Training, message: str) -> None:

@@ -68,15 +68,18 @@ class ProbeChoice:
 
 
 class Job:
-    def __init__(self, given: dict[str, Any], default_name: str, origin: str, folder: Path) -> None:
-        self.origin, self._folder = origin, folder
+    def __init__(self, given: dict[str, Any], source: Path | None = None) -> None:
+        """`source` is the job's file. A job from Python has none."""
+        self.origin = origin = str(source or "the job")
+        self.source = source.resolve() if source else None
+        self._folder = source.absolute().parent if source else Path.cwd()
         self._methods = Registry(self.path)
         with located(origin):
             try:
                 self.file = JobFile.model_validate(given)
             except ValidationError as error:
                 raise explain(error, given) from None
-            self.name = self.file.name or default_name
+            self.name = self.file.name or (source.stem if source else "job")
             names = [model.name for model in self.file.models]
             if repeated := [name for name in names if names.count(name) > 1]:
                 raise InputError(f"models: two are named {repeated[0]!r}; give each its own name, and set `arch`")
@@ -201,7 +204,7 @@ class Job:
     def _helpers_named(self, wanted: Sequence[str]) -> tuple[str, ...]:
         for name in wanted:
             is_described = any(name in (model.name, *model.tags) for model in self.models)
-            if not is_described and (name in ZOO or name.startswith("timm/")):
+            if not is_described and (name in ZOO or name.startswith(("timm/", "hf/"))):
                 self.models.append(ModelBlock.model_validate({"name": name, "helper": True}))
         return tuple(sorted(self._models_named(wanted, helpers=True)))
 

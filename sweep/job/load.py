@@ -22,19 +22,18 @@ def bundled_jobs() -> dict[str, Path]:
 
 def load_job(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job:
     if isinstance(job, Mapping):
-        given, name, origin, folder = _as_toml_values(job), "job", "the job", Path.cwd()
+        given, path = _as_toml_values(job), None
     else:
         path = _find(Path(job))
         try:
             given = tomllib.loads(with_plain_backslashes(read_text(path)))
         except tomllib.TOMLDecodeError as error:
             raise InputError(f"{path}: not valid TOML: {error}") from None
-        name, origin, folder = path.stem, str(path), path.absolute().parent
-    with located(origin):
+    with located(path or "the job"):
         given = lower_case(given)
     for override in overrides:
         apply_override(given, override)
-    return Job(given, name, origin, folder)
+    return Job(given, path)
 
 
 def _find(path: Path) -> Path:

@@ -1,38 +1,72 @@
-"""Adversarial images as PNG files, and trained weights under their models' names."""
+"""Adversarial images as PNG files, and trained weights under their models' names. No file is ever replaced."""
 
+import io
+import os
 import re
-import shutil
+from collections.abc import Callable, Iterable
 from pathlib import Path
+
+import numpy as np
+from PIL import Image
 
 from sweep.errors import InputError
 from sweep.images.pixels import to_picture
+from sweep.store.folder import Folder
+from sweep.store.outputs import in_the_way
 from sweep.store.reader import Store
 
+_MOST_BANDS_IN_PNG = 4
 _UNSAFE_IN_A_NAME = r"[^\w.-]|^[.-]"
 
 
-def export_images(store: Store, folder: Path, where: str | None = None) -> int:
+def export_images(store: Store, folder: str | os.PathLike[str], where: str | None = None) -> int:
     """Writes `<attack_id>.png` for each attack with a row of `results` that meets the SQL condition."""
     rows = store.query(f"SELECT * FROM results WHERE ({where or 'true'}\n)")
-    count = 0
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+
+    def files() -> Iterable[tuple[str, bytes]]:
         for attack_id, image in store.adversarial_images(rows["attack_id"].unique()):
-            to_picture(image.transpose(2, 0, 1)).save(folder / f"{attack_id}.png", compress_level=1)
-            count += 1
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
-    return count
+            if image.shape[2] > _MOST_BANDS_IN_PNG:
+                np.save(file := io.BytesIO(), image)
+                yield f"{attack_id}.npy", file.getvalue()
+            else:
+                to_picture(image.transpose(2, 0, 1)).save(file := io.BytesIO(), "PNG", compress_level=1)
+                yield f"{attack_id}.png", file.getvalue()
+
+    return len(_write_new(Folder(folder), files(), _same_picture))
 
 
-def export_weights(store: Store, folder: Path) -> list[Path]:
-    written = []
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+def export_weights(store: Store, folder: str | os.PathLike[str]) -> list[Path]:
+    def files() -> Iterable[tuple[str, bytes]]:
         for row in store.trained_models.unique("training_id", keep="first", maintain_order=True).collect().to_dicts():
             words = [row["model"][:100], *({row["defense"]} - {"none"}), row["training_id"][:8]]
-            written.append(folder / f"{re.sub(_UNSAFE_IN_A_NAME, '_', '-'.join(words))}.safetensors")
-            shutil.copyfile(store.layout.local_copy(store.layout.weights(row["training_id"])), written[-1])
+            weights = store.layout.read_intact(store.layout.weights(row["training_id"]))
+            yield f"{re.sub(_UNSAFE_IN_A_NAME, '_', '-'.join(words))}.safetensors", weights
+
+    return [Path(folder, name) for name in _write_new(Folder(folder), files(), bytes.__eq__)]
+
+
+def _write_new(folder: Folder, files: Iterable[tuple[str, bytes]], same: Callable[[bytes, bytes], bool]) -> list[str]:
+    """Writes the files that are not there yet, and then raises if the name of any is taken by something else."""
+    names, taken = [], []
+    try:
+        folder.make()
+        for name, content in files:
+            names.append(name)
+            if not folder.is_taken(name):
+                folder.write(name, content, durable=False)
+            elif not same(folder.read(name) or b"", content):
+                taken.append(name)
     except OSError as error:
-        raise InputError(f"cannot copy the weights to {folder}: {error}") from None
-    return written
+        raise InputError(f"cannot write to {folder.root}: {error.strerror or error}") from None
+    if taken:
+        raise in_the_way(folder, taken)
+    return names
+
+
+def _same_picture(first: bytes, second: bytes) -> bool:
+    """Compares pixels, since another version of Pillow may encode them otherwise."""
+    try:
+        with Image.open(io.BytesIO(first)) as one, Image.open(io.BytesIO(second)) as other:
+            return (one.size, one.mode, one.tobytes()) == (other.size, other.mode, other.tobytes())
+    except (OSError, SyntaxError):
+        return first == second

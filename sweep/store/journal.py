@@ -4,45 +4,60 @@ It is a Parquet file of one row, with a column for each table that holds that ta
 """
 
 import io
-from collections.abc import Mapping
-from functools import partial
+import zlib
+from collections.abc import Iterable, Mapping
 
 import polars as pl
 import pyarrow as pa
-import pyarrow.parquet as pq
+from pyarrow import fs
 
+from sweep.store import parquet_files
+from sweep.store.contents import Contents
 from sweep.store.layout import Damaged, Layout, for_each, last_number, number_of
 from sweep.store.tables import frame
 
 
 def encode(rows: Mapping[str, pl.DataFrame]) -> bytes:
-    streams, file = {table: [own.write_ipc_stream(None).getvalue()] for table, own in rows.items()}, io.BytesIO()
-    pl.DataFrame(streams).write_parquet(file, compression="uncompressed", statistics=False)
-    return file.getvalue()
+    streams = {table: own.write_ipc_stream(None).getvalue() for table, own in rows.items()}
+    columns = pa.table({table: pa.array([stream], pa.large_binary()) for table, stream in streams.items()})
+    pieces = {table: zlib.crc32(stream) for table, stream in streams.items()}
+    return parquet_files.encode(columns, pieces, compression="none", write_statistics=False, use_dictionary=False)
 
 
-def parts_and_unsealed(layout: Layout, table: str) -> tuple[list[str], pl.DataFrame]:
-    """Every committed row of a table exactly once, also while a driver is sealing."""
+def read(layout: Layout, entry: str, tables: Iterable[str]) -> dict[str, pl.DataFrame]:
+    """Gives an entry's rows for those of the tables that it has any for."""
+    rows = {}
+    with parquet_files.opened(layout, entry) as (file, pieces):
+        parquet_files.require(pieces is None or list(pieces) == file.schema_arrow.names)
+        for table in set(tables) & set(file.schema_arrow.names):
+            stream = file.read([table], use_threads=False)[table][0].as_py()
+            parquet_files.require(pieces is None or pieces[table] == zlib.crc32(stream))
+            try:
+                rows[table] = pl.concat([frame(table), pl.read_ipc_stream(io.BytesIO(stream))], how="diagonal")
+            except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+                raise layout.damaged(entry) from None
+    return rows
+
+
+def parts_and_unsealed(layout: Layout, table: str) -> tuple[dict[str, fs.FileInfo], pl.DataFrame]:
+    """Gives every committed row of a table exactly once, also while a driver is sealing."""
     while True:
         # Entries are listed first: one that is gone by then is already in a part.
-        entries = layout.entries()
-        parts = layout.parts(table)
-        unsealed = [entry for entry in entries if number_of(entry) > last_number(parts)]
+        expected, entries, parts = _expected(layout), layout.entries(), layout.files(table)
+        sealed = last_number(list(parts))
+        if lost := sorted(file for file in expected - {*entries, *parts} if file.startswith((f"{table}/", "journal/"))):
+            if lost[0] in _expected(layout):
+                raise layout.damaged(lost[0], "is missing")
+            continue
+        unsealed = [entry for entry in entries if number_of(entry) > sealed]
         try:
-            frames = for_each(partial(_read, layout, table), unsealed)
-        except OSError:
+            found = for_each(lambda entry: read(layout, entry, [table]), unsealed)
+        except (OSError, Damaged):
             if set(unsealed) <= set(layout.entries()):
                 raise
         else:
-            return parts, pl.concat([frame(table), *(each for each in frames if each is not None)], how="diagonal")
+            return parts, pl.concat([frame(table), *(each[table] for each in found if each)], how="diagonal")
 
 
-def _read(layout: Layout, table: str, entry: str) -> pl.DataFrame | None:
-    try:
-        with layout.open(entry) as file:
-            stored = pq.ParquetFile(file)
-            if table not in stored.schema_arrow.names:
-                return None
-            return pl.read_ipc_stream(io.BytesIO(stored.read([table], use_threads=False)[table][0].as_py()))
-    except pa.ArrowInvalid:
-        raise Damaged(layout.url(entry)) from None
+def _expected(layout: Layout) -> frozenset[str]:
+    return (layout.contents() or Contents()).files

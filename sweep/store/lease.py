@@ -2,12 +2,16 @@
 
 A driver writes a claim of its own, and holds the store if it then sees no other. That needs neither file locks nor
 conditional writes. It renews the claim as its heartbeat, and a claim that is not renewed lapses.
+
+Each write makes a draft, sees that the claim is still there, and moves the draft into place. A driver that takes over
+deletes the old claim, and then the old drafts. So wherever the old driver was frozen, one of its last two steps fails.
 """
 
 import contextlib
 import json
 import os
 import random
+import re
 import socket
 import sys
 import threading
@@ -18,26 +22,34 @@ from typing import Any
 import psutil
 
 from sweep.errors import InputError
-from sweep.store.layout import Layout
+from sweep.store.layout import DRAFTS, ID, Layout
 
 RENEW_SECONDS = 2.0
 LAPSE_SECONDS = 30.0
 _CLAIMS = "drivers"
+_CLAIM_FIELDS = {"pid": int, "host": str, "space": int, "time": float}
 
 
 class Lease:
     def __init__(self, layout: Layout) -> None:
         self.progress: dict[str, Any] = {}  # published with each heartbeat
         self._layout = layout
-        self._renewing, self._released = threading.Lock(), threading.Event()
+        self._released = threading.Event()
         self._acquire()
         self._thread = threading.Thread(target=self._keep_renewing, name="store-heartbeat", daemon=True)
         self._thread.start()
 
     def check(self) -> None:
-        """Call it before each write: a driver that was suspended may have been replaced."""
-        if time.time() > self._renewed_at + LAPSE_SECONDS / 3:
-            self._renew()
+        if not self._layout.has(self._file):
+            raise OSError("the store was moved, or this run was silent for so long that another took the store over")
+
+    def write(self, path: str, content: bytes) -> None:
+        """Writes a file of the store, unless the store is no longer ours."""
+        try:
+            self._layout.write_through(f"{DRAFTS}/{self._id}-{uuid.uuid4().hex}", path, content, self.check)
+        except OSError:
+            self.check()  # It has the better explanation.
+            raise
 
     def release(self) -> None:
         self._released.set()
@@ -49,10 +61,14 @@ class Lease:
     def _acquire(self) -> None:
         first_seen: dict[str, float] = {}
         while True:
-            self._file = f"{_CLAIMS}/{uuid.uuid4().hex}.json"
-            self._write()
+            self._id = uuid.uuid4().hex
+            self._file = f"{_CLAIMS}/{self._id}.claim"
+            self._layout.write_through(f"{DRAFTS}/{self._id}", self._file, self._claim())
             if not (rivals := self._live_rivals()):
-                return
+                self._delete_drafts()
+                # One of those drafts may have become a renewed claim just before.
+                if not (rivals := self._live_rivals()):
+                    return
             self._layout.delete(self._file)
             for file, claim in rivals.items():
                 if first_seen.setdefault(file, claim["time"]) != claim["time"]:
@@ -66,46 +82,53 @@ class Lease:
 
     def _live_rivals(self) -> dict[str, dict[str, Any]]:
         """Clears away the others. Ages are by the file system's clock, so that the drivers' clocks need not agree."""
-        written = {f"{_CLAIMS}/{name}": each.mtime_ns for name, each in self._layout.listing(_CLAIMS).items()}
+        written = _claims(self._layout)
         now, rivals = written.pop(self._file), {}
         for file, mtime in written.items():
             claim = _read_claim(self._layout, file)
             if claim and now - mtime < LAPSE_SECONDS * 1e9 and not _has_died_here(claim):
                 rivals[file] = claim
-            else:
+            elif claim or file.endswith(".claim"):
                 self._layout.delete(file)
         return rivals
 
+    def _delete_drafts(self) -> None:
+        for name, draft in self._layout.listing(DRAFTS).items():
+            # A draft with a plain id is a first claim, which a rival may be making now.
+            is_old = draft.is_file and draft.mtime_ns < time.time_ns() - 2 * LAPSE_SECONDS * 1e9
+            if re.fullmatch(f"{ID}-{ID}", name) or (re.fullmatch(ID, name) and is_old):
+                self._layout.delete(f"{DRAFTS}/{name}")
+
     def _keep_renewing(self) -> None:
         while not self._released.wait(RENEW_SECONDS):
-            # If this lasts, `check` raises it.
+            # If this lasts, the next write of rows fails too.
             with contextlib.suppress(OSError):
-                self._renew()
+                self.write(self._file, self._claim())
 
-    def _renew(self) -> None:
-        with self._renewing:
-            if not self._layout.has(self._file):
-                raise OSError("this run was silent for so long that another sweep took the store over")
-            self._write()
-
-    def _write(self) -> None:
+    def _claim(self) -> bytes:
         claim = {"pid": os.getpid(), "host": socket.gethostname(), "space": _process_space(), "time": time.time()}
-        self._layout.write(self._file, json.dumps(claim | self.progress).encode())
-        self._renewed_at: float = claim["time"]  # type: ignore[assignment]
+        return json.dumps(claim | self.progress).encode()
 
 
 def last_heartbeat(layout: Layout) -> dict[str, Any]:
     """With `live`. Empty if the last run ended in order."""
-    claims = filter(None, (_read_claim(layout, f"{_CLAIMS}/{name}") for name in layout.listing(_CLAIMS)))
+    claims = filter(None, (_read_claim(layout, file) for file in _claims(layout)))
     if not (claim := max(claims, key=lambda claim: claim["time"], default=None)):
         return {}
     return claim | {"live": time.time() < claim["time"] + LAPSE_SECONDS and not _has_died_here(claim)}
 
 
+def _claims(layout: Layout) -> dict[str, int]:
+    """Gives the files that may be claims, with the times of their writing. Those of format 1 end in .json."""
+    found = layout.listing(_CLAIMS).items()
+    return {f"{_CLAIMS}/{name}": each.mtime_ns for name, each in found if re.fullmatch(rf"{ID}\.(claim|json)", name)}
+
+
 def _read_claim(layout: Layout, file: str) -> dict[str, Any] | None:
     try:
-        return json.loads(layout.read(file) or b"")
-    except ValueError:
+        claim = json.loads(layout.read(file) or b"")
+        return claim if all(isinstance(claim[name], kind) for name, kind in _CLAIM_FIELDS.items()) else None
+    except (ValueError, KeyError, TypeError):
         return None
 
 

@@ -1,37 +1,66 @@
 """A table's sealed parts: reading them with the journal, and writing one."""
 
-import io
+import zlib
+from collections.abc import Mapping
 
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
+from pyarrow import fs
 
-from sweep.store import journal
-from sweep.store.layout import Damaged, Layout
+from sweep.store import journal, parquet_files
+from sweep.store.layout import Layout, for_each
 from sweep.store.tables import IMAGE_TABLES, TABLES
 
+PARTS_AT_ONCE = 4  # Each is in memory while it is checked.
 _IMAGE_GROUP_BYTES = 2**21
 
 
 def scan(layout: Layout, table: str) -> pl.LazyFrame:
-    """Every row that was ever committed to a table, as of now."""
+    """Gives every row that was ever committed to a table, as of now. Raises `Damaged` if a file of it is."""
     parts, unsealed = journal.parts_and_unsealed(layout, table)
-    if damaged := layout.damaged(parts):
-        raise Damaged(layout.url(damaged[0]))
     return pl.concat([scan_parts(layout, table, parts), unsealed.lazy()]) if parts else unsealed.lazy()
 
 
-def scan_parts(layout: Layout, table: str, parts: list[str]) -> pl.LazyFrame:
-    urls = list(map(layout.url, parts))
-    return pl.scan_parquet(urls, glob=False, hive_partitioning=False, schema=TABLES[table], missing_columns="insert")
+def scan_parts(layout: Layout, table: str, parts: Mapping[str, fs.FileInfo]) -> pl.LazyFrame:
+    def source(part: str) -> str | bytes:
+        # Images are too many to stay in memory.
+        return _source(layout, part) if table in IMAGE_TABLES else layout.remembered(part, parts[part], _source)
+
+    return pl.scan_parquet(
+        for_each(source, list(parts), PARTS_AT_ONCE),  # type: ignore[arg-type]
+        glob=False,
+        hive_partitioning=False,
+        schema=TABLES[table],
+        missing_columns="insert",
+    )
+
+
+def _source(layout: Layout, part: str) -> str | bytes:
+    """Checks a part. Polars gets one from S3 as bytes, since its own client may find other credentials than ours."""
+    content = layout.read_intact(part)
+    try:
+        pq.read_metadata(pa.BufferReader(content))  # In format 1 nothing else shows that it was cut short.
+    except (pa.ArrowException, OSError):
+        raise layout.damaged(part) from None
+    return content if layout.is_remote else layout.url(part)
 
 
 def encode_part(table: str, rows: pl.DataFrame) -> bytes:
-    file, group = io.BytesIO(), max(1, _IMAGE_GROUP_BYTES * len(rows) // max(1, int(rows.estimated_size())))
-    pq.write_table(
-        rows.to_arrow(),
-        file,
-        compression="zstd",
-        row_group_size=group if table in IMAGE_TABLES else None,
-        use_dictionary=table not in IMAGE_TABLES,
-    )
-    return file.getvalue()
+    if table not in IMAGE_TABLES:
+        return parquet_files.encode(rows.to_arrow(), {}, compression="zstd")
+    size = max(1, _IMAGE_GROUP_BYTES * len(rows) // max(1, int(rows.estimated_size())))
+    pieces = {str(group): images_checksum(some) for group, some in enumerate(rows.iter_slices(size))}
+    pieces["ids"] = ids_checksum(rows.to_series())
+    return parquet_files.encode(rows.to_arrow(), pieces, size, compression="zstd", use_dictionary=False)
+
+
+def ids_checksum(ids: pl.Series) -> int:
+    return zlib.crc32(" ".join(map(str, ids)).encode())
+
+
+def images_checksum(rows: pl.DataFrame) -> int:
+    checksum = 0
+    for *described, pixels in rows.iter_rows():
+        checksum = zlib.crc32(pixels or b"", zlib.crc32(repr(described).encode(), checksum))
+    return checksum

@@ -1,6 +1,5 @@
 """Reading a store, at any moment: `sweep.open`."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -10,38 +9,27 @@ import numpy as np
 import polars as pl
 
 from sweep.errors import InputError, unknown
-from sweep.store.layout import Damaged, Layout
+from sweep.store.job_lists import JobList, every_list
+from sweep.store.layout import Layout
 from sweep.store.measurements import PROBE_COLUMNS, beside_baselines, with_progress
 from sweep.store.parts import scan
 from sweep.store.robustness import robustness
 from sweep.store.shown import as_shown
 from sweep.store.sql import run_query
-from sweep.store.tables import JOB_CELLS, JOB_NOTES, JOB_PROBES, NAMES, TABLES, unpack_image
+from sweep.store.stored_images import read_images
+from sweep.store.tables import JOB_CELLS, JOB_NOTES, JOB_PROBES, NAMES, TABLES
+
+__all__ = ["VIEWS", "Store", "read_images", "read_list"]
 
 VIEWS = (
     *("results", "all_results", "traces", "errors", "all_errors", "models", "predictions", "runs", "cells"),
     *("robustness", "accuracy", "trained_models", "learning_curves", "probe_cells", *PROBE_COLUMNS),
 )
-_IMAGES_AT_ONCE = 256
 
 
 def read_list(layout: Layout, file: str) -> pl.DataFrame:
-    """A job's cells or probe cells. They are read whole, because a driver replaces these files."""
-    try:
-        return pl.read_parquet(layout.read(file) or b"")
-    except pl.exceptions.PolarsError:
-        raise Damaged(layout.url(file)) from None
-
-
-def read_images(layout: Layout, table: str, ids: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
-    """Those of the images that exist, as uint8 [H, W, C], in stored order and a few at a time."""
-    key, images = next(iter(TABLES[table])), scan(layout, table)
-    wanted = pl.Series(list(ids), dtype=pl.String).implode()
-    found = images.select(key).with_row_index().filter(pl.col(key).is_in(wanted)).collect()
-    for _, near in found.group_by(pl.col("index") // _IMAGES_AT_ONCE, maintain_order=True):
-        first, last = near["index"][0], near["index"][-1]
-        chosen = images.slice(first, last - first + 1).collect()[near["index"] - first]
-        yield from ((row[key], unpack_image(row)) for row in chosen.iter_rows(named=True))
+    """Reads a job's cells or probe cells."""
+    return JobList(layout, file).cells()
 
 
 class Store:
@@ -51,14 +39,12 @@ class Store:
         self.layout = Layout(path)
         if not self.layout.exists():
             raise InputError(f"{path} is not a store; `sweep run JOB --out {path}` makes one")
-        # Each is read once and whole, so that a job's notes and cells are of one version while a driver replaces it.
-        self._lists = {file: self.layout.read(file) or b"" for file in self.layout.job_files()}
-        notes = sorted(map(self._notes_in, self._lists), key=lambda each: each["name"])
-        self.jobs: dict[str, dict[str, Any]] = {each["name"]: each for each in notes}
-        if job is not None:
-            if job not in self.jobs:
-                raise unknown("job", job, self.jobs)
-            self.jobs = {job: self.jobs[job]}
+        is_listed = job is not None and self.layout.expects(self.layout.job(job))
+        lists = [JobList(self.layout, self.layout.job(job))] if job and is_listed else every_list(self.layout)
+        self._lists = {each.notes["name"]: each for each in lists}
+        self.jobs: dict[str, dict[str, Any]] = {name: self._lists[name].notes for name in sorted(self._lists)}
+        if job is not None and not is_listed:
+            raise unknown("job", job, self.jobs)
 
     @property
     def cells(self) -> pl.LazyFrame:
@@ -124,12 +110,17 @@ class Store:
     def trained_models(self) -> pl.LazyFrame:
         """`weights` is the path of a safetensors file with the network's state dict."""
         rows = self._noted("trained_models").collect()
-        paths = [self.layout.url(self.layout.weights(training_id)) for training_id in rows["training_id"]]
+        files = list(map(self.layout.weights, rows["training_id"]))
+        for file in files:
+            # The caller will read it without us. On S3 the server keeps checksums of its own.
+            if not self.layout.is_remote or not self.layout.has(file):
+                self.layout.local_copy(file)
+        paths = list(map(self.layout.url, files))
         return rows.with_columns(weights=pl.Series(paths, dtype=pl.String)).lazy()
 
     @property
     def learning_curves(self) -> pl.LazyFrame:
-        names = self.trained_models.select("training_id", "model", "defense", "defense_params")
+        names = self._noted("trained_models").select("training_id", "model", "defense", "defense_params")
         distinct = names.unique("training_id", keep="first", maintain_order=True)
         return distinct.join(scan(self.layout, "learning_curves"), "training_id", maintain_order="left_right")
 
@@ -140,7 +131,7 @@ class Store:
         listed = [
             read_list(self.layout, file).with_columns(job=pl.lit(name))
             for name, file in files.items()
-            if self.layout.has(file)
+            if self.layout.expects(file)
         ]
         cells = pl.concat([pl.DataFrame(schema={**JOB_PROBES, "job": pl.String}), *listed], how="diagonal").lazy()
         current = cells.join(self.cells, ["job", "attack_id"], "semi", maintain_order="left")
@@ -186,21 +177,13 @@ class Store:
         """One SELECT, in Polars' SQL."""
         return run_query(self, sql, VIEWS)
 
-    def _notes_in(self, file: str) -> dict[str, Any]:
-        try:
-            return json.loads(pl.read_parquet_metadata(self._lists[file])["job"])
-        except pl.exceptions.PolarsError:
-            raise Damaged(self.layout.url(file)) from None
-
     def _noted(self, table: str) -> pl.LazyFrame:
         rows = [{"job": name, **row} for name, notes in self.jobs.items() for row in notes.get(table, ())]
         return pl.LazyFrame(rows, schema={"job": pl.String, **JOB_NOTES[table]})
 
     @cached_property
     def _cells(self) -> pl.DataFrame:
-        listed = [
-            pl.read_parquet(self._lists[self.layout.job(name)]).with_columns(job=pl.lit(name)) for name in self.jobs
-        ]
+        listed = [self._lists[name].cells().with_columns(job=pl.lit(name)) for name in self.jobs]
         return pl.concat([pl.DataFrame(schema={**JOB_CELLS, "job": pl.String}), *listed], how="diagonal")
 
     @staticmethod

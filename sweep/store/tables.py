@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _TEXT, _INTEGER, _REAL, _FLAG = pl.String(), pl.Int64(), pl.Float64(), pl.Boolean()
 _TIME = pl.Datetime("us", "UTC")
@@ -73,6 +73,8 @@ TABLES = {
     ),
     "probe_parts": _columns(("probe_id", _TEXT), ("part passes", _INTEGER), ("seconds", _REAL), ("backend", _TEXT)),
     "errors": _columns(("run_id job task_id model image attack defense stage message", _TEXT), ("time", _TIME)),
+    # Finished cells that a job has stopped asking for. By these, pruning knows whose rows they were.
+    "former_cells": _columns(("job task_id", _TEXT)),
 }
 IMAGE_TABLES = ("clean_images", "adversarial_images", "defended_images")
 # Small tables that describe a job as of its last run, and are kept with its list of cells.

@@ -1,24 +1,31 @@
 """The driver's side of the store. A thread commits to the journal every few seconds, and seals it into parts."""
 
-import io
+import contextlib
+import dataclasses
 import json
 import os
+import tempfile
 import threading
 import time
+import uuid
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import polars as pl
 
 from sweep.errors import InputError
-from sweep.store import journal
-from sweep.store.folder import DRAFTS
-from sweep.store.layout import MARKER, OWN_NAMES, Layout, for_each, last_number
+from sweep.store import checksums, job_lists, journal
+from sweep.store.contents import Contents
+from sweep.store.folder import NO_ROOM, Folder
+from sweep.store.layout import CONTENTS, DRAFTS, MARKER, NAMES_IN, Damaged, Layout, for_each, last_number
 from sweep.store.lease import Lease
 from sweep.store.parts import encode_part
-from sweep.store.tables import FORMAT_VERSION, JOB_CELLS, JOB_PROBES, TABLES, frame
+from sweep.store.tables import JOB_CELLS, JOB_PROBES, TABLES, frame
 
+# Pruning deletes this file first, so that on a full disk it has room for its claim and its record.
+RESERVE, _RESERVE_BYTES = f"{DRAFTS}/advsweep-reserve", 2**17
 COMMIT_SECONDS = 2.0
 SEAL_SECONDS = 1800.0
 SEAL_BYTES = 2**28
@@ -29,16 +36,22 @@ Rows = Mapping[str, list[dict[str, Any]]]
 
 
 class Writer:
-    """Holds the store from its making. Rows can be added once it is started, which `with` also does."""
+    """It holds the store from its making. `mending.open_for_writing` makes one, and `with` starts it taking rows."""
 
     def __init__(self, place: str | os.PathLike[str]) -> None:
         self.layout = layout = Layout(place)
+        self.contents, self._recording = Contents(), threading.Lock()
         try:
             if not layout.exists():
-                if taken := [name for name in layout.listing() if name in OWN_NAMES]:
+                if taken := sorted(layout.listing().keys() & {*NAMES_IN, CONTENTS, "damaged"}):
                     raise InputError(f"{layout.root} is not a store, and already has {taken[0]!r}; use another --out")
-                layout.write(MARKER, json.dumps({"format": FORMAT_VERSION}).encode())
+                layout.make()
+                # It has no record of its contents yet, which is what format 1 means.
+                layout.write(MARKER, json.dumps({"format": 1}).encode())
+            layout.make(DRAFTS)
             self.lease = Lease(layout)
+            with contextlib.suppress(Damaged):
+                self.contents = layout.contents() or self.contents
         except OSError as error:
             raise InputError(f"cannot write to {layout.root}: {error.strerror or error}") from None
         self._changed = threading.Condition()
@@ -54,19 +67,16 @@ class Writer:
     def start(self) -> None:
         """Seals what an earlier run left in the journal."""
         layout = self.layout
-        for name, draft in layout.listing(DRAFTS).items():
-            # A younger one may be a report's, or the heartbeat's.
-            if draft.mtime_ns < time.time_ns() - 60e9:
-                layout.delete(f"{DRAFTS}/{name}")
         self._saved = set(layout.snapshots())
         self._number, self._unsealed = last_number(layout.entries()), defaultdict(list)
         for table in TABLES:
             parts, rows = journal.parts_and_unsealed(layout, table)
-            self._number = max(self._number, last_number(parts))
+            self._number = max(self._number, last_number(list(parts)))
             # An empty first part lets any reader's glob find the schema.
             if len(rows) or not parts:
                 self._unsealed[table].append(rows)
         self._seal()
+        self.keep_reserve()
         self._thread.start()
 
     def close(self) -> None:
@@ -79,7 +89,11 @@ class Writer:
 
     def __enter__(self) -> Self:
         if self._thread.ident is None:
-            self.start()
+            try:
+                self.start()
+            except BaseException:
+                self.close()
+                raise
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -114,32 +128,66 @@ class Writer:
     def saved_snapshot(self, key: str) -> bytes | None:
         if key not in self._saved:
             return None
-        return self._snapshots.get(key) or self.layout.read(self.layout.snapshot(key))
+        if unwritten := self._snapshots.get(key):
+            return unwritten
+        try:
+            content = self.layout.read_intact(self.layout.snapshot(key))
+        except Damaged:
+            return None  # The work starts again, and ends the same.
+        return content[: -len(checksums.BLANK)] if checksums.is_intact(content) else content
 
-    def keep_weights(self, training_id: str, checkpoint: bytes) -> None:
-        self.write(self.layout.weights(training_id), checkpoint)
+    def keep_weights(self, training_id: str, checkpoint: bytes, curve: list[dict[str, Any]]) -> None:
+        """Stores a trained model. Its file has a copy of the learning curve, which no run could compute again."""
+        timeless = [{name: value for name, value in row.items() if name != "seconds"} for row in curve]
+        self._add_file(
+            self.layout.weights(training_id), checksums.with_header(checkpoint, {"curve": json.dumps(timeless)})
+        )
         self.add({}, finished=training_id)
 
     def remember_job(self, name: str, cells: pl.DataFrame, notes: Mapping[str, Any]) -> None:
         """Replaces the list of cells that the job asks for."""
-        file = io.BytesIO()
-        cells.select(*JOB_CELLS).write_parquet(file, metadata={"job": json.dumps({"name": name, **notes})})
-        self.write(self.layout.job(name), file.getvalue())
+        self._add_file(self.layout.job(name), job_lists.encode(cells.select(*JOB_CELLS), {"name": name, **notes}))
 
     def remember_probes(self, job: str, cells: pl.DataFrame) -> None:
-        if len(cells) or self.layout.has(self.layout.job_probes(job)):
-            cells.select(*JOB_PROBES).write_parquet(file := io.BytesIO())
-            self.write(self.layout.job_probes(job), file.getvalue())
+        if len(cells) or self.layout.job_probes(job) in self.contents.files:
+            self._add_file(self.layout.job_probes(job), job_lists.encode(cells.select(*JOB_PROBES), {"name": job}))
+
+    def record(self, add: Iterable[str] = (), remove: Iterable[str] = (), **fields: Any) -> None:
+        """Changes the record of the store's contents."""
+        with self._recording:
+            contents = dataclasses.replace(self.contents, files=self.contents.files - {*remove} | {*add}, **fields)
+            self.write(CONTENTS, contents.encode())
+            self.contents = contents
 
     def write(self, path: str, content: bytes) -> None:
         try:
-            self.lease.check()
-            self.layout.write(path, content)
+            self.lease.write(path, content)
         except OSError as error:
             raise OSError(
                 f"cannot write to {self.layout.root}: {error.strerror or error}. "
                 "What was committed is safe, and the same command resumes"
             ) from error
+
+    def replace(self, file: str, content: bytes) -> None:
+        """Replaces a file with a smaller one. If the disk has no room for both, the new one waits elsewhere."""
+        try:
+            self.write(file, content)
+        except OSError as error:
+            if getattr(error.__cause__, "errno", None) not in NO_ROOM:
+                raise
+            self.record(parked={file: str(parked := _park(content))})
+            self.layout.delete(file)
+            self.write(file, content)
+            self.record(parked={})
+            parked.unlink()
+
+    def keep_reserve(self) -> None:
+        if not self.layout.is_remote and not self.layout.has(RESERVE):
+            self.write(RESERVE, os.urandom(_RESERVE_BYTES))  # Zeros would take no room on a disk that compresses.
+
+    def _add_file(self, file: str, content: bytes) -> None:
+        self.write(file, content)
+        self.record(add=[file])
 
     def _raise_any_error(self) -> None:
         if self._error:
@@ -174,7 +222,7 @@ class Writer:
         layout = self.layout
         if frames := {table: frame(table, new) for table, new in rows.items() if new}:
             self._number += 1
-            self.write(layout.entry(self._number), entry := journal.encode(frames))
+            self._add_file(layout.entry(self._number), entry := journal.encode(frames))
             self._unsealed_bytes += len(entry)
             for table, new in frames.items():
                 self._unsealed[table].append(new)
@@ -183,15 +231,27 @@ class Writer:
             if (snapshot := snapshots[key]) is None:
                 layout.delete(layout.snapshot(key))
             else:
-                self.write(layout.snapshot(key), snapshot)
+                self.write(layout.snapshot(key), checksums.filled_in(snapshot + checksums.BLANK.encode()))
 
         for_each(update, list(snapshots))
 
     def _seal(self) -> None:
         """Safe to kill at any point: a part's name says which entries its table no longer needs."""
+        entries, parts = self.layout.entries(), []
         for table in TABLES:
             if frames := self._unsealed.pop(table, None):
-                self.write(self.layout.part(table, self._number), encode_part(table, pl.concat(frames)))
-        self.lease.check()
-        for_each(self.layout.delete, self.layout.entries())
+                parts.append(self.layout.part(table, self._number))
+                self.write(parts[-1], encode_part(table, pl.concat(frames)))
+        if parts or entries:
+            self.record(add=parts, remove=entries)
+        for_each(self.layout.delete, entries)
         self._unsealed_bytes, self._sealed_at = 0, time.monotonic()
+
+
+def _park(content: bytes) -> Path:
+    """Writes a file to a temporary folder, where it outlives this process."""
+    for folder in (tempfile.gettempdir(), "/dev/shm"):
+        with contextlib.suppress(OSError):
+            Folder(folder).write(name := f"advsweep-{uuid.uuid4().hex}", content)
+            return Path(folder, name)
+    raise OSError(f"the disk is full; free {len(content) / 1e6 + 0.1:,.1f} MB, or point TMPDIR at another disk")

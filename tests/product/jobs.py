@@ -34,7 +34,8 @@ def save_picture(path, image):
 
 
 def run(job, out, **options):
-    return sweep.run(job, out, **{"workers": 0, **options})
+    """A test's dicts are versions of one job, unless it names them apart."""
+    return sweep.run({"name": "job"} | job if isinstance(job, dict) else job, out, **{"workers": 0, **options})
 
 
 def results_of(job, out, **options):
@@ -47,6 +48,10 @@ def assert_same_rows(first, second, ignoring=()):
     first, second = (rows.drop("seconds", *ignoring).sort("task_id") for rows in (first, second))
     assert len(first)
     assert_frame_equal(first, second, rel_tol=0, abs_tol=1e-5)
+
+
+def files_in(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
 def undefended(rows):

@@ -1,0 +1,61 @@
+"""Parquet files with checksums: of the whole, of each page, and of the pieces that a reader may want alone."""
+
+import io
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sweep.store import checksums
+from sweep.store.layout import Damaged, Layout
+
+
+def encode(table: pa.Table, pieces: Mapping[str, int], row_group_size: int | None = None, **options: Any) -> bytes:
+    """`pieces` has the checksum of what each piece decodes to, and goes in the footer."""
+    with pq.ParquetWriter(file := io.BytesIO(), table.schema, write_page_checksum=True, **options) as writer:
+        writer.write_table(table, row_group_size)
+        writer.add_key_value_metadata({"pieces": json.dumps(pieces), "checksum": checksums.BLANK})
+    return checksums.filled_in(file.getvalue())
+
+
+@contextmanager
+def opened(layout: Layout, file: str) -> Iterator[tuple[pq.ParquetFile, dict[str, int] | None]]:
+    """Opens a file to read pieces of it, and gives their checksums. Any error inside is checked for being damage.
+
+    A file from format 1 has no such checksums, and is checked whole.
+    """
+    try:
+        with layout.open(file) as source:
+            parquet = pq.ParquetFile(source, page_checksum_verification=True)
+            pieces = (parquet.metadata.metadata or {}).get(b"pieces")
+            if pieces is None and layout.contents():
+                layout.remembered(file, layout.info(file), check)
+            yield parquet, None if pieces is None else json.loads(pieces)
+    except Damaged:
+        raise
+    except Exception:  # Damage makes decoders raise many kinds, and a failed request raises some of the same.
+        if not decodes(layout.read_intact(file)):
+            raise layout.damaged(file) from None
+        raise
+
+
+def check(layout: Layout, file: str) -> None:
+    layout.read_intact(file)
+
+
+def require(is_as_written: bool) -> None:
+    """Raises, inside `opened`, for a piece that does not match its checksum."""
+    if not is_as_written:
+        raise ValueError("a checksum differs")
+
+
+def decodes(content: bytes) -> bool:
+    """Tells whether a file can be read at all, which is the only test there is for one without checksums."""
+    try:
+        pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True).read().validate(full=True)
+    except (pa.ArrowException, OSError, ValueError):
+        return False
+    return True
