@@ -7,7 +7,7 @@ import platform
 from datetime import UTC, datetime
 from typing import Any
 
-from sweep.planning.identities import untrained
+from sweep.models.trained import untrained
 from sweep.planning.study import Study
 from sweep.planning.subjects import Subject
 

@@ -26,6 +26,7 @@ class Resize:
     crop_pct: float = 1.0  # the crop's share of the frame, by side
     interpolation: str = "bilinear"
     fill: tuple[int, ...] = ()  # the colour of a border
+    rounds_down: bool = False  # the offset of the crop, as transformers does
 
 
 FITS = {"crop": Resize(), "squash": Resize("squash")}
@@ -91,7 +92,8 @@ def _resized(picture: Image.Image, width: int, height: int, resize: Resize) -> I
     else:
         size = across, down
     scaled = picture.resize(size, Image.Resampling[resize.interpolation.upper()])
-    left, top = (round(spare / 2) if spare > 0 else -(-spare // 2) for spare in (size[0] - width, size[1] - height))
+    rounded = math.floor if resize.rounds_down else round
+    left, top = (rounded(spare / 2) if spare > 0 else -(-spare // 2) for spare in (size[0] - width, size[1] - height))
     cropped = Image.new(picture.mode, (width, height), resize.fill[: len(picture.getbands())] or 0)
     cropped.paste(scaled, (-left, -top))
     return cropped

@@ -42,10 +42,8 @@ def mixed(*facts: Any) -> str:
 class Observation:
     """A context for a network's first pass, which notes what the network is made of and what it imports and reads."""
 
-    is_self_contained = True  # whether its weights and its factory's digest cover all that it depends on
-
     def __init__(self, network: nn.Module, code: OwnCode | None, *, is_named: bool) -> None:
-        self._code, self._stack = code, ExitStack()
+        self.code, self._stack = code, ExitStack()
         self._read_late: set[Path] = set()
         # Before it runs, since what it may keep of a pass differs between machines.
         self._contents = Contents() if is_named else Contents().add(network)
@@ -61,9 +59,21 @@ class Observation:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    def digest_of_factory_files(self) -> str:
+        """Hashes the code and configuration that its factory has used, to tell whether a second build is the same."""
+        files = self._contents.source_files | self._configuration()
+        return digest_of_files(files | self.code.hashed) if self.code else ""
+
+    def _sources(self) -> set[Path]:
+        return self._contents.source_files | (self.code.imported() if self.code else set())
+
+    def _configuration(self) -> set[Path]:
+        read = self.code.files_read if self.code else set()
+        return {each for each in read if not each.name.endswith(_CHECKPOINTS)}
+
     def behaviour(self, classifier: Classifier, shape: Shape, hazards: Hazards, fingerprint: str) -> Behaviour:
         """`fingerprint` stays its id where that covers all that it depends on."""
-        imported_late = self._code.imported(late=True) if self._code else set()
+        imported_late = self.code.imported(late=True) if self.code else set()
         # The code that the contents reach is in their digest already, without its comments.
         late = {each for each in imported_late | self._read_late if each not in self._contents.source_files}
         training = "" if self._is_named else mixed(self._contents.digest(), digest_of_files(late))
@@ -72,15 +82,12 @@ class Observation:
         is_partly_hidden = hazards.branches or hazards.own_backward or asks_for_device
         inference = mixed(operations, training) if is_partly_hidden else operations
 
-        if code := self._code:
-            sources = self._contents.source_files | code.imported()
-            read = {each for each in code.files_read if not each.name.endswith(_CHECKPOINTS)}
-            is_covered = sources <= code.hashed and not read
+        if self.code:
+            is_covered = self._sources() <= self.code.hashed and not self._configuration()
         else:
             is_covered = self._is_named or not is_partly_hidden
         # Packed weights are no parameters. And rows from shared batches are wrong for a model that mixes them.
-        self.is_self_contained = is_covered and not (late or classifier.quantised or hazards.uses_batch_mates)
-        if self.is_self_contained:
+        if is_covered and not (late or classifier.quantised or hazards.uses_batch_mates):
             return Behaviour(fingerprint, fingerprint, inference, training)
         model_id = mixed(fingerprint, inference)
         return Behaviour(model_id, mixed(model_id, training), inference, training)

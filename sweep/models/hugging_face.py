@@ -2,6 +2,8 @@
 
 import importlib.util
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +47,8 @@ def transformers_architecture(repository: str) -> Architecture:
         for shard in set(json.loads(file.read_text())["weight_map"].values()) if file.suffix == ".json" else ():
             HubFile(repository, shard, ()).fetch()
         options = {"config": config, "weights_only": True, "output_loading_info": True, **_SAFELY}
-        network, report = automatic.from_pretrained(file.parent, **options)
+        with _without_progress_bar():
+            network, report = automatic.from_pretrained(file.parent, **options)
         if report["missing_keys"]:  # The library would fill them at random.
             raise InputError(f"its checkpoint lacks {min(report['missing_keys'])}: {NO_CLASSIFIER}")
         return network
@@ -67,6 +70,19 @@ def transformers_architecture(repository: str) -> Architecture:
     )
 
 
+@contextmanager
+def _without_progress_bar() -> Iterator[None]:
+    from transformers.utils import logging
+
+    was_enabled = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            logging.enable_progress_bar()
+
+
 def _is_imagenet(names: list[str]) -> bool:
     """Then wnids name its classes too. Lists differ in how they spell a few."""
     if len(names) != 1000:
@@ -83,14 +99,15 @@ def _geometry(processor: Any) -> dict[str, Any]:
     size = sides(processor.crop_size) if getattr(processor, "do_center_crop", False) else frame
     if None in (*frame, *size) or getattr(processor, "do_flip_channel_order", False):
         raise InputError(f"the steps of its {kind} are not supported; load it in a `factory`, with size, mean and std")
-    crop_pct = size[0] / frame[0]
+    crop_pct = size[0] / (frame[0] + 1e-9)  # so that dividing by it never falls just short of the frame
     if kind.startswith("ConvNext") and frame[0] >= _CONVNEXT_SQUASHES_FROM:
         mode = "squash"
     elif kind.startswith(("ConvNext", "PoolFormer")):
         crop_pct *= processor.crop_pct
     elif kind.startswith("Levit") and mode == "center":
         crop_pct *= 224 / 256
-    return {"size": size, "resize": Resize(mode, crop_pct, Image.Resampling(processor.resample).name.lower())}
+    interpolation = Image.Resampling(processor.resample).name.lower()
+    return {"size": size, "resize": Resize(mode, crop_pct, interpolation, rounds_down=True)}
 
 
 def _normalisation(processor: Any) -> dict[str, Any]:

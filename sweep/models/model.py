@@ -67,6 +67,7 @@ class Card:
     std: tuple[float, ...]
     head: str | None  # the name of the last linear layer
     origin: str  # its architecture, or its factory's code and arguments
+    fingerprint: str  # of that and its weights; its id, unless it depends on more
     layers: list[str]
     stages: list[str]  # a few of those, evenly spread
     hazards: Hazards
@@ -82,14 +83,19 @@ class Model:
         """`image_shape` stands in for whatever a factory's recipe leaves out."""
         self.recipe, self._image_shape = recipe, image_shape
         self._built: Classifier | None = None
-        self.card = self._first_card = self._remembered_card() if recipe.arch else self._build()[0]
+        self._code_digest: str | None = None
+        self.card = self._remembered_card() if recipe.arch else self._new_card()[0]
         self.classes = Classes(self.card.class_count, self.card.aliases)
 
     def classifier(self) -> Classifier:
-        if self._built is None and self._build()[0].behaviour != self._first_card.behaviour:
-            raise InputError("its weights or code changed while the job was running; run the job again")
-        assert self._built is not None
         built, self._built = self._built, None
+        if built is None:
+            with self._building() as build:
+                built = build.classifier
+                is_same = self.recipe.blank or fingerprint(built, self.card.origin) == self.card.fingerprint
+                # A model that keeps tensors of its passes has its fingerprint only after the same passes.
+                if not is_same and _card_of(self.recipe, build).fingerprint != self.card.fingerprint:
+                    raise InputError("its weights changed while the job was running; run the job again")
         return built
 
     def lend(self) -> Classifier:
@@ -128,13 +134,14 @@ class Model:
             resize = Resize(**known["resize"] | {"fill": tuple(known["resize"]["fill"])})
             parts = {"hazards": Hazards(**known["hazards"]), "behaviour": Behaviour(**known["behaviour"])}
             return Card(**known | tuples | parts | {"resize": resize})
-        card, stamps = self._build()
+        card, stamps = self._new_card()
         facts.put("card", stamps, dataclasses.asdict(card))
         facts.save()
         return card
 
-    def _build(self) -> tuple[Card, list[list[Any]]]:
-        """Gives its card, and the stamps of the files that a named architecture was read from."""
+    @contextmanager
+    def _building(self) -> Iterator["_Build"]:
+        """Builds the classifier. Inside, its factory's modules are still loaded, and its draws are seeded."""
         recipe, stamps = self.recipe, []
         architecture = find_architecture(recipe.arch) if recipe.arch else None
         with _seeded(recipe.seed), OwnCode(*recipe.factory) if recipe.factory else nullcontext() as code:
@@ -146,57 +153,79 @@ class Model:
                 weights = recipe.weights or architecture.weights_file()
                 stamps = stamp([weights, *architecture.described_by] if weights.exists() else [])
                 network = architecture.load(weights, recipe.weights_prefix, published=recipe.weights is None)
-            return self._describe(network, architecture, code), stamps
+            mean, std = _normalisation(recipe, architecture)
+            height, width = recipe.size or (architecture.size if architecture else self._image_shape[1:])
+            shape = _input_channels(recipe, network, self._image_shape[0]), height, width
+            if {len(mean), len(std)} - {1, shape[0]}:
+                advice = "" if shape[0] in (1, 3) else f"; {bands_advice(shape[0])}"
+                raise InputError(f"mean and std need one value, or one for each of its {shape[0]} channels{advice}")
+            with Observation(network.eval(), code, is_named=architecture is not None) as observation:
+                classifier = adapted(network, mean, std, shape, recipe.output)
+            classifier.allows_fast_backend = recipe.fast
+            if self._code_digest not in (None, digest := observation.digest_of_factory_files()):
+                raise InputError("its code or configuration changed while the job was running; run the job again")
+            self._code_digest = digest
+            yield _Build(classifier, shape, architecture, observation, stamps)
 
-    def _describe(self, network: nn.Module, architecture: Architecture | None, code: OwnCode | None) -> Card:
-        recipe = self.recipe
-        mean = recipe.mean or (architecture.mean if architecture else (0.0,))
-        std = recipe.std or (architecture.std if architecture else (1.0,))
-        height, width = recipe.size or (architecture.size if architecture else self._image_shape[1:])
-        shape = _input_channels(recipe, network, self._image_shape[0]), height, width
-        if {len(mean), len(std)} - {1, shape[0]}:
-            advice = "" if shape[0] in (1, 3) else f"; {bands_advice(shape[0])}"
-            raise InputError(f"mean and std need one value, or one for each of its {shape[0]} channels{advice}")
+    def _new_card(self) -> tuple[Card, list[list[Any]]]:
+        """Gives its card, and the stamps of the files that a named architecture was read from."""
+        with self._building() as build:
+            self._built = build.classifier
+            return _card_of(self.recipe, build), build.stamps
 
-        with Observation(network.eval(), code, is_named=architecture is not None) as observation:
-            self._built = classifier = adapted(network, mean, std, shape, recipe.output)
-        classifier.allows_fast_backend = recipe.fast
-        is_vouched_for = bool(architecture or recipe.classes or recipe.head) or recipe.output is not None
-        count = count_classes(classifier, shape, observation.generators, is_vouched_for=is_vouched_for)
-        if code:
-            origin = code.digest + json.dumps(recipe.args, sort_keys=True, default=str)
-        else:
-            origin = recipe.arch or module_origin(classifier, shape)
-        origin += "" if recipe.output is None else f" output {recipe.output}"
-        head, (layers, stages) = find_head(classifier, shape, count, recipe.head), find_layers(classifier, shape)
-        hazards = find_hazards(classifier, probe_images(1, shape)[0])
-        if recipe.blank:
-            # Random weights' last bits differ between machines, which must not rename what is trained from them.
-            model_id = mixed(origin, count, mean, std, recipe.seed)
-            behaviour = Behaviour(model_id, model_id, inference=model_id, training="")
-        else:
-            behaviour = observation.behaviour(classifier, shape, hazards, fingerprint(classifier, origin))
-            origin += "" if observation.is_self_contained else behaviour.inference
 
-        return Card(
-            model_id=behaviour.model_id,
-            shape=shape,
-            class_count=count,
-            aliases=_aliases(recipe, architecture, count),
-            parameters=sum(parameter.numel() for parameter in network.parameters()),
-            family=architecture.family if architecture else None,
-            depth=architecture.depth if architecture else None,
-            mean=mean,
-            std=std,
-            head=head,
-            origin=origin,
-            layers=layers,
-            stages=stages,
-            hazards=hazards,
-            quantised=classifier.quantised,
-            resize=architecture.resize if architecture else Resize(),
-            behaviour=behaviour,
-        )
+@dataclass(frozen=True)
+class _Build:
+    classifier: Classifier
+    shape: Shape
+    architecture: Architecture | None
+    observation: Observation
+    stamps: list[list[Any]]
+
+
+def _card_of(recipe: Recipe, build: _Build) -> Card:
+    classifier, shape, architecture, observation = build.classifier, build.shape, build.architecture, build.observation
+    mean, std = _normalisation(recipe, architecture)
+    is_vouched_for = bool(architecture or recipe.classes or recipe.head) or recipe.output is not None
+    count = count_classes(classifier, shape, observation.generators, is_vouched_for=is_vouched_for)
+    if observation.code:
+        origin = observation.code.digest + json.dumps(recipe.args, sort_keys=True, default=str)
+    else:
+        origin = recipe.arch or module_origin(classifier, shape)
+    origin += "" if recipe.output is None else f" output {recipe.output}"
+    head, (layers, stages) = find_head(classifier, shape, count, recipe.head), find_layers(classifier, shape)
+    hazards = find_hazards(classifier, probe_images(1, shape)[0])
+    if recipe.blank:
+        # Random weights differ in their last bits between machines, which must not rename what is trained from them.
+        first_id = mixed(origin, count, mean, std, recipe.seed)
+        behaviour = Behaviour(first_id, first_id, inference=first_id, training="")
+    else:
+        behaviour = observation.behaviour(classifier, shape, hazards, first_id := fingerprint(classifier, origin))
+    return Card(
+        model_id=behaviour.model_id,
+        shape=shape,
+        class_count=count,
+        aliases=_aliases(recipe, architecture, count),
+        parameters=sum(parameter.numel() for parameter in classifier.parameters()),
+        family=architecture.family if architecture else None,
+        depth=architecture.depth if architecture else None,
+        mean=mean,
+        std=std,
+        head=head,
+        origin=origin,
+        fingerprint=first_id,
+        layers=layers,
+        stages=stages,
+        hazards=hazards,
+        quantised=classifier.quantised,
+        resize=architecture.resize if architecture else Resize(),
+        behaviour=behaviour,
+    )
+
+
+def _normalisation(recipe: Recipe, architecture: Architecture | None) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    mean, std = (architecture.mean, architecture.std) if architecture else ((0.0,), (1.0,))
+    return recipe.mean or mean, recipe.std or std
 
 
 def model_for_planning(recipe: Recipe, image_shape: Shape) -> Model:

@@ -32,7 +32,10 @@ class TrainedModel(Model):
         """With the model's id in its header, so that planning need not build the model."""
         state, classifier = safetensors.torch.load(weights), self.initial.classifier()
         classifier.network.load_state_dict(state, strict=False)
-        return safetensors.torch.save(state, {"model_id": fingerprint(classifier, self.initial.card.origin)})
+        # Two models that differ beyond their fingerprints may well be trained to the same weights.
+        built = untrained(self).card
+        origin = built.origin + ("" if built.model_id == built.fingerprint else built.behaviour.inference)
+        return safetensors.torch.save(state, {"model_id": fingerprint(classifier, origin)})
 
     def adopt(self, weights: Path, stored_at: str) -> None:
         try:
@@ -41,3 +44,8 @@ class TrainedModel(Model):
         except (safetensors.SafetensorError, KeyError, TypeError):
             raise InputError(f"{stored_at} is damaged; delete it, and the model is trained again") from None
         self.card, self.pending, self._weights = replace(self.card, model_id=model_id), None, weights
+
+
+def untrained(model: Model) -> Model:
+    """Gives the model as its recipe builds it, before any training."""
+    return untrained(model.initial) if isinstance(model, TrainedModel) else model

@@ -12,18 +12,13 @@ import torch
 
 from sweep.models.behaviour import Behaviour, mixed
 from sweep.models.model import Model
-from sweep.models.trained import TrainedModel
+from sweep.models.trained import untrained
 from sweep.store.layout import Layout
 from sweep.store.parts import scan
 from sweep.store.reader import read_images
 
 _PREDICTIONS_CHECKED = 8
 _CONFIDENCE_TOLERANCE = 1e-3
-
-
-def untrained(model: Model) -> Model:
-    """The model as its recipe builds it, before any training."""
-    return untrained(model.initial) if isinstance(model, TrainedModel) else model
 
 
 def identify(models: Mapping[str, Model], layout: Layout) -> None:
@@ -45,9 +40,7 @@ def identify(models: Mapping[str, Model], layout: Layout) -> None:
         ):
             model_id = mixed(own.model_id, own.inference)
         behaviour = replace(own, model_id=model_id, start_id=_start_id(own, model_id, earlier))
-        # Or a training that happens to end in the same weights would end in the same id.
-        origin = model.card.origin + ("" if model_id == own.model_id else own.inference)
-        model.card = replace(model.card, model_id=model_id, behaviour=behaviour, origin=origin)
+        model.card = replace(model.card, model_id=model_id, behaviour=behaviour)
 
 
 def _stored_ids(own: Mapping[str, Behaviour], known: Mapping[str, list[tuple[str, Behaviour]]]) -> dict[str, str]:

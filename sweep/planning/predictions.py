@@ -1,6 +1,5 @@
 """Clean predictions, each computed once per model, image and defense."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,9 +11,9 @@ from sweep.errors import InputError
 from sweep.planning import ids
 from sweep.planning.study import Study, prediction_ids
 from sweep.planning.subjects import Subject
+from sweep.store.clean import LEAST_IMAGES_TO_CHECK, is_near_chance
 
 UNKNOWN, FAILED = -1, -2
-LEAST_IMAGES_TO_CHECK = 20
 _UNDEFENDED = NoDefense()
 
 
@@ -70,12 +69,12 @@ class Predictions:
             total = int((predicted >= 0).sum())
             if subject.labels is None or not subject.block.check_accuracy or total < LEAST_IMAGES_TO_CHECK:
                 continue
-            right, chance = int((predicted == subject.labels[images]).sum()), 1 / subject.model.card.class_count
-            if right / total <= chance + max(0.1, 1.65 * math.sqrt(chance * (1 - chance) / total)):
+            right, classes = int((predicted == subject.labels[images]).sum()), subject.model.card.class_count
+            if pl.select(is_near_chance(pl.lit(right), pl.lit(total), pl.lit(classes))).item():
                 raise InputError(
                     f"{self.study.job.origin}: {subject.name} gets {right} of {total} clean images right, which is "
-                    f"near chance ({chance:.1%}). Likely causes: normalisation (mean and std) is missing or applied "
-                    "twice; the labels are not in the model's class order, or start at 1; the weights are wrong or "
-                    "absent, or trained too briefly; the size is wrong. Set check_accuracy = false on the model to "
-                    "run anyway"
+                    f"near chance ({1 / classes:.1%}). Likely causes: normalisation (mean and std) is missing or "
+                    "applied twice; the labels are not in the model's class order, or start at 1; the weights are "
+                    "wrong or absent, or trained too briefly; the size is wrong. Set check_accuracy = false on the "
+                    "model to run anyway"
                 )

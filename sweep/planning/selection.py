@@ -9,8 +9,9 @@ from itertools import islice
 import numpy as np
 
 from sweep.errors import InputError
-from sweep.planning.predictions import FAILED, LEAST_IMAGES_TO_CHECK, UNKNOWN, Predictions
+from sweep.planning.predictions import FAILED, UNKNOWN, Predictions
 from sweep.planning.study import Study
+from sweep.store.clean import LEAST_IMAGES_TO_CHECK
 
 
 @dataclass(frozen=True)

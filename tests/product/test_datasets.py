@@ -174,3 +174,13 @@ def test_a_published_class_list_may_spell_a_few_names_its_own_way(tmp_path):
     names[517] = "crane2"
     write_shard(tmp_path / "a.parquet", PICTURES[:3], [134, 517, 0], names)
     assert resolve_labels(open_images(tmp_path / "a.parquet"), IMAGENET, ())[0].tolist() == [134, 517, 0]
+
+
+def test_parquet_shards_with_only_a_number_for_a_name_are_one_split(tmp_path):
+    for split, count in (("test", 2), ("train", 1)):
+        for number in range(count):
+            write_shard(tmp_path / split / f"000{number}.parquet", PICTURES[:3], [0, 1, 0], ["ant", "bee"])
+    assert len(open_images(tmp_path / "test").entries) == len(open_images(tmp_path, split="test").entries) == 6
+    assert len(open_images(tmp_path, for_training=True).entries) == 3
+    with pytest.raises(InputError, match="splits test, train"):
+        open_images(tmp_path)

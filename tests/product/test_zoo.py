@@ -3,6 +3,7 @@ import hashlib
 import re
 from dataclasses import replace
 
+import huggingface_hub
 import numpy as np
 import pytest
 import safetensors.torch
@@ -161,3 +162,28 @@ def test_published_weights_classify_real_photos(data, name):
     images = [pixels.prepare(pixels.decode(data / "imagenet-100" / row["file"]), (3, 224, 224), "crop") for row in rows]
     predicted = [network(torch.from_numpy(image)[None] / 255).argmax().item() for image in images]
     assert np.mean(np.array(predicted) == [int(row["label"]) for row in rows]) >= 0.7
+
+
+@pytest.mark.parametrize("name", ["net-300e.pth", "net-20230115.pth", "net-.pth"])
+def test_not_every_ending_of_a_files_name_is_a_digest(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    (tmp_path / name).write_text("weights")
+    assert WebFile((tmp_path / name).as_uri()).fetch().read_text() == "weights"
+
+
+def test_a_repository_without_safetensors_gives_its_torch_checkpoint(tmp_path, monkeypatch):
+    class Absent(huggingface_hub.errors.RemoteEntryNotFoundError):
+        def __init__(self):
+            pass
+
+    def download(repository, name):
+        if name != "pytorch_model.bin":
+            raise Absent
+        torch.save(network.state_dict(), tmp_path / name)
+        return tmp_path / name
+
+    network, images = timm.create_model("test_resnet").eval(), torch.rand(1, 3, 160, 160)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    ours = Model(Recipe(arch="timm/test_resnet.r160_in1k"), (3, 1, 1)).classifier()
+    assert torch.equal(ours.network(images), network(images))
