@@ -1,11 +1,14 @@
 # kubectl apply -f jobs/launch/kuberay.yaml
+# It needs KubeRay 1.6 or later, for `authOptions`.
 # Replace the image with one that has advsweep[cluster] and the job file. Only the head needs the data and the keys.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: advsweep
 spec:
-  entrypoint: sweep run paper1 --set images.path=/data/imagenet --out s3://my-bucket/paper1 --device gpu
+  # A new GPU node has to boot and pull the image before its first worker starts, hence the patience.
+  entrypoint: >-
+    sweep run paper1 --set images.path=/data/imagenet --out s3://my-bucket/paper1 --device gpu --patience 1800
   shutdownAfterJobFinishes: true
   backoffLimit: 3  # each new try resumes
   rayClusterSpec:

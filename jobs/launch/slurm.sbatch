@@ -3,6 +3,7 @@
 # Submit it from an environment that has advsweep. A requeued job resumes.
 #SBATCH --job-name=advsweep
 #SBATCH --nodes=4
+#SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=4
 #SBATCH --cpus-per-task=16
 #SBATCH --time=24:00:00
@@ -21,7 +22,9 @@ own=(--num-cpus "$SLURM_CPUS_PER_TASK" --disable-usage-stats)
 ray start --head --node-ip-address "${address%:*}" --port "${address#*:}" --include-dashboard false "${own[@]}"
 if ((SLURM_JOB_NUM_NODES > 1)); then
     others=$((SLURM_JOB_NUM_NODES - 1))
-    srun --nodes "$others" --ntasks "$others" --exclude "$SLURMD_NODENAME" --no-kill --kill-on-bad-exit=0 --wait 0 \
+    # In some versions of Slurm, srun does not inherit --cpus-per-task, and would hold each node's workers to one CPU.
+    srun --nodes "$others" --ntasks "$others" --cpus-per-task "$SLURM_CPUS_PER_TASK" --exclude "$SLURMD_NODENAME" \
+        --no-kill --kill-on-bad-exit=0 --wait 0 \
         ray start --address "$address" --block "${own[@]}" &
 fi
 
