@@ -1,0 +1,1 @@
+"""The product as it is installed. `.ci/wheel` runs these."""
