@@ -13,7 +13,7 @@ import numpy as np
 
 import sweep
 from sweep.driver.crew import Crew
-from sweep.driver.pool import Event, Joined
+from sweep.driver.pool import Event, Joined, Place
 from sweep.engine.messages import AttackRun, AttackTask, Order, Outcome, Reply, Task, Verdict
 
 _NETWORK = """
@@ -50,7 +50,9 @@ class SimulatedPool:
         self._saved_at: dict[str, float] = {}
         self._held: list[dict[str, Task]] = [{} for _ in range(size)]
         self._free_at, self._resident = [0.0] * size, [frozenset[str]()] * size
-        self._due: list[tuple[float, int, int, Event]] = [(0, -worker, worker, Joined()) for worker in range(size)]
+        self._due: list[tuple[float, int, int, Event]] = [
+            (0, -worker, worker, Joined(Place("simulated", str(worker)))) for worker in range(size)
+        ]
         self._numbers = itertools.count(1)
         heapq.heapify(self._due)
 

@@ -1,11 +1,16 @@
 """Forward passes replayed from CUDA graphs, which removes the cost of launching each layer."""
 
+import logging
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from sweep.kernels.memory import is_out_of_memory
+
 _WARM_UP_PASSES = 2
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,33 +27,44 @@ def padded_size(count: int) -> int:
 
 
 class GraphedForward:
+    """A network whose passes are replayed from one graph for each batch size, captured when that size first comes."""
+
     def __init__(self, network: nn.Module) -> None:
         self._network = network
-        self._captures: dict[int, _Capture] = {}
+        self._captures: dict[int, _Capture | None] = {}  # None for a size that runs eagerly
         # Graphs can share memory because they replay one at a time and each result is copied out at once.
         self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
 
+    @torch.no_grad()
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         count = len(images)
         size = padded_size(count)
         if size not in self._captures:
             self._captures[size] = self._capture(images.new_zeros((size, *images.shape[1:])))
-        capture = self._captures[size]
+        if (capture := self._captures[size]) is None:
+            return self._network(images)
         capture.images[:count].copy_(images)
         capture.graph.replay()
         return capture.logits[:count].clone()
 
-    @torch.no_grad()
-    def _capture(self, images: torch.Tensor) -> _Capture:
-        images = images.contiguous(memory_format=torch.channels_last)
-        # cuDNN picks its algorithms on first use, which must happen outside a capture and on a side stream.
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            for _ in range(_WARM_UP_PASSES):
-                self._network(images)
-        torch.cuda.current_stream().wait_stream(side)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._pool):
-            logits = self._network(images)
-        return _Capture(graph, images, logits)
+    def _capture(self, images: torch.Tensor) -> _Capture | None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        try:
+            # `torch.cuda.graph` leaves its stream current when a capture fails to begin or end. This context does not.
+            with torch.cuda.stream(self._stream):
+                # cuDNN picks its algorithms on first use, which must happen outside a capture and on a side stream.
+                for _ in range(_WARM_UP_PASSES):
+                    self._network(images)
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+                    logits = self._network(images)
+            return _Capture(graph, images, logits)
+        except Exception as error:  # Whatever is wrong with the network itself, the eager pass raises again.
+            if None not in self._captures.values() and not is_out_of_memory(error):
+                log.warning("some batches run without a CUDA graph: %s", str(error).partition("\n")[0][:200])
+            # The allocator may count the old pool as being captured into for good.
+            self._pool = torch.cuda.graph_pool_handle()
+            return None
+        finally:
+            torch.cuda.current_stream().wait_stream(self._stream)

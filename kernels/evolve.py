@@ -4,10 +4,17 @@ A population is uint8 [cells, slots, C, H, W]. It holds offsets from the clean i
 bound because the sum is always a valid pixel. The CPU and the GPU give the same bytes.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+
+from sweep.kernels.transfer import beside
+from sweep.kernels.triton_fallback import triton_or_torch
 
 MUTATIONS = 2
 
@@ -26,24 +33,29 @@ class Brood:
 
 
 def breed(population: torch.Tensor, clean: torch.Tensor, brood: Brood) -> torch.Tensor:
+    """The next population."""
     if population.is_cuda:
-        from sweep.kernels.evolve_triton import breed_triton
-
-        return breed_triton(population, clean, brood)
-    return torch.from_numpy(_breed_cpu(population.numpy(), clean.numpy(), brood))
+        return triton_or_torch("evolve_triton", "breed_triton", _breed_with_torch, population, clean, brood)
+    return torch.from_numpy(_breed(population.numpy(), clean.numpy(), brood, np.asarray))
 
 
-def _breed_cpu(population: np.ndarray, clean: np.ndarray, brood: Brood) -> np.ndarray:
-    children = population[np.arange(len(population))[:, None], brood.parent]
+def _breed_with_torch(population: torch.Tensor, clean: torch.Tensor, brood: Brood) -> torch.Tensor:
+    return _breed(population, clean, brood, partial(beside, clean))
+
+
+def _breed(population: Any, clean: Any, brood: Brood, to_device: Callable[[np.ndarray], Any]) -> Any:
+    """Breeds NumPy arrays or tensors. Positions are worked out on the host, and pixels stay where they are."""
+    children = population[to_device(np.arange(len(population))[:, None]), to_device(brood.parent)]
     for mutation in range(MUTATIONS):
-        _mutate(children, clean, brood, mutation)
-    _cross_over(children, brood)
+        _mutate(children, clean, brood, mutation, to_device)
+    _cross_over(children, brood, to_device)
     return children
 
 
-def _mutate(children: np.ndarray, clean: np.ndarray, brood: Brood, mutation: int) -> None:
+def _mutate(children: Any, clean: Any, brood: Brood, mutation: int, to_device: Callable[[np.ndarray], Any]) -> None:
     """Touches only the drawn positions, a sixtieth of the image on average."""
-    size = clean[0].size
+    library: Any = torch if isinstance(children, torch.Tensor) else np
+    size = math.prod(clean.shape[1:])
     draws = brood.draws[..., mutation]
     per_child, per_cell = draws.ravel(), draws.sum(axis=1)
     key = brood.key[..., mutation].ravel().repeat(per_child)
@@ -54,23 +66,24 @@ def _mutate(children: np.ndarray, clean: np.ndarray, brood: Brood, mutation: int
     # The sign comes from the position, so a position drawn twice is written twice with the same value.
     upward = (_mix32(~key + position.astype(np.uint32)) & 1).astype(np.int16)
 
-    base = clean.take(position + (np.arange(len(clean)) * size).repeat(per_cell))
+    base = clean.take(to_device(position + (np.arange(len(clean)) * size).repeat(per_cell)))
     position += (np.arange(per_child.size) * size).repeat(per_child)
     step, bound = (levels.astype(np.int16).repeat(per_cell) for levels in (brood.step, brood.bound))
-    moved = (base + children.take(position)) + (2 * upward - 1) * step
-    moved = np.minimum(np.maximum(moved, base - bound), base + bound).clip(0, 255)
-    children.reshape(-1)[position] = moved.astype(np.uint8) - base
+    drawn, move, reach = to_device(position), to_device((2 * upward - 1) * step), to_device(bound)
+    moved = (base + children.take(drawn)) + move
+    moved = library.minimum(library.maximum(moved, base - reach), base + reach).clip(0, 255)
+    children.reshape(-1)[drawn] = library.asarray(moved, dtype=library.uint8) - base
 
 
-def _cross_over(children: np.ndarray, brood: Brood) -> None:
+def _cross_over(children: Any, brood: Brood, to_device: Callable[[np.ndarray], Any]) -> None:
     cell, child = np.nonzero(brood.box[..., 3] * brood.box[..., 4])
     channel, top, left, height, width = brood.box[cell, child].T
     corner = np.ravel_multi_index((cell, child, channel, top, left), children.shape)
     row_start = corner.repeat(height) + _count_within(height, np.int64) * children.shape[-1]
     row_length = width.repeat(height)
     position = row_start.repeat(row_length) + _count_within(row_length, np.int64)
-    to_donor = (brood.donor[cell, child] - child) * children[0, 0].size
-    children.reshape(-1)[position] = children.take(position + to_donor.repeat(height * width))
+    to_donor = (brood.donor[cell, child] - child) * math.prod(children.shape[2:])
+    children.reshape(-1)[to_device(position)] = children.take(to_device(position + to_donor.repeat(height * width)))
 
 
 def _count_within(lengths: np.ndarray, dtype: type[np.integer]) -> np.ndarray:

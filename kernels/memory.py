@@ -1,9 +1,36 @@
-"""Telling a lack of memory from other errors."""
+"""Tells a lack of memory from other errors, and gives freed memory back."""
+
+import gc
+import re
 
 import torch
 
+# Only torch's own GPU allocator has an exception for it. The other libraries say so in words.
+_WORDS = re.compile(
+    "|".join(
+        [
+            r"out[ _]of[ _]memory",  # CUDA's runtime and driver, HIP and Triton
+            r"_ALLOC(ATION)?_FAILED",  # cuBLAS, cuDNN, cuFFT, cuRAND, cuSOLVER and cuSPARSE
+            r"(cuda|hip)Error(MemoryAllocation|OutOfMemory)",
+            r"unable to find (an engine|a valid cuDNN algorithm)",  # no convolution's workspace fits
+            r"(can't|cannot|failed to) allocate memory|not enough memory|bad[ _]alloc",  # the CPU, and ONNX Runtime
+        ]
+    ),
+    re.IGNORECASE,
+)
+
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On the CPU, torch and ONNX Runtime say so only in words."""
-    words = "can't allocate memory", "Failed to allocate memory", "bad_alloc", "out of memory"
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(each in str(error) for each in words)
+    """Whether the error, or one that it was raised from, says that memory ran out."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _WORDS.search(str(error)):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
+
+
+def release_memory() -> None:
+    """Frees what dropped models still hold.
+
+    A traced module refers to itself, so only a collection frees it. And cuBLAS and cuDNN cannot use what torch caches.
+    """
+    gc.collect()
+    torch.cuda.empty_cache()

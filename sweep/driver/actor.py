@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import hashlib
 import platform
+from contextlib import ExitStack
 from pathlib import Path
 
 import ray
@@ -18,11 +19,15 @@ class Actor:
         restore_home()
         _keep_freed_memory()
         from sweep.engine.worker import Worker
+        from sweep.kernels.spinning import no_spinning_when_busy
 
         self._worker = Worker(device, threads, memory_share)
+        self._lifetime = ExitStack()
+        self._lifetime.enter_context(no_spinning_when_busy())
 
-    def introduce(self) -> tuple[str, str]:
-        return ray.get_runtime_context().get_node_id(), code_digest()
+    def introduce(self) -> tuple[str, list[str], str]:
+        """Its node, its GPU if it has one, and its version."""
+        return ray.get_runtime_context().get_node_id(), list(map(str, ray.get_gpu_ids())), code_digest()
 
     def work(self, order: Order) -> Reply:
         models = dict(zip(order.models, ray.get(list(order.models.values())), strict=True))
@@ -31,8 +36,9 @@ class Actor:
 
 def code_digest() -> str:
     """Of what decides a result on a worker. With another version there, rows would not be what their ids say."""
-    folders = "attacks", "defenses", "engine", "images", "kernels", "models", "probes", "training", "."
-    files = [file for name in folders for file in sorted(_folder(name).glob("*.py"))]
+    folders = "attacks", "defenses", "engine", "images", "kernels", "models", "probes", "training"
+    files = [file for name in folders for file in sorted(_folder(name).rglob("*.py"))]
+    files += sorted(_folder(".").glob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes().replace(b"\r\n", b"\n") for file in files)).hexdigest()
 
 

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from sweep.driver.fleet import Fleet
 from sweep.driver.pool import InProcess, Pool
@@ -14,6 +14,7 @@ from sweep.driver.queues import Queue
 from sweep.driver.scheduler import Scheduler
 from sweep.engine.messages import Reply
 from sweep.errors import located
+from sweep.kernels.spinning import no_spinning_when_busy
 from sweep.planning.study import Study
 from sweep.store.writer import Writer
 
@@ -31,6 +32,11 @@ class Crew(ExitStack):
         self._expected_tasks = 1
         self._shared = functools.lru_cache(_MODELS_SHARED)(self._share)
         self._writer = writer
+
+    def __enter__(self) -> Self:
+        # The driver runs models too: all of them with `workers=0`, and a few passes of each as it plans.
+        self.enter_context(no_spinning_when_busy())
+        return self
 
     def expect(self, tasks: int) -> None:
         """No more workers are started than could be kept busy."""
@@ -72,6 +78,8 @@ class Crew(ExitStack):
     def replied(self, queue: Queue, reply: Reply, workers: int) -> None:
         for note in reply.notes:
             self.note(f"{self._names.get(queue.lane.model, 'training')}: {note}")
+        for note in reply.machine_notes:
+            self.note(note)
         self._progress.count(queue, reply, workers)
 
     def note(self, text: str) -> None:

@@ -1,13 +1,17 @@
 """Which workers a run asks for."""
 
+import itertools
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from sweep.errors import InputError
 
 PATIENCE_SECONDS = 600.0
 _ACTOR_BYTES = 3 * 2**30
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -27,16 +31,34 @@ class Fleet:
 
     @property
     def cluster(self) -> str | None:
-        """Ray sets this variable for a submitted job."""
-        return self.address or os.environ.get("RAY_ADDRESS", "").removeprefix("local") or None
+        """The address to join. Ray sets the variable for a submitted job, and its `local` means no cluster."""
+        address = self.address or os.environ.get("RAY_ADDRESS")
+        return address if address and address != "local" else None
 
     def torch_device(self) -> str:
-        """For work in this process."""
-        import torch
+        """The device for work in this process."""
+        from sweep.kernels.devices import working_gpus
 
-        if self.device == "gpu" and not torch.cuda.is_available():
-            raise InputError("--device gpu: this machine has none that torch can use")
-        return "cuda" if self.device != "cpu" and torch.cuda.is_available() else "cpu"
+        gpus = self._local_gpus(lambda: list(itertools.islice(working_gpus(), 1)))
+        return f"cuda:{gpus[0]}" if gpus else "cpu"
+
+    def worker_gpus(self) -> list[int]:
+        """Torch's numbers for the GPUs that workers on this machine get. Ray would count unusable ones too."""
+        from sweep.kernels.devices import working_gpus_for_others
+
+        return self._local_gpus(working_gpus_for_others)
+
+    def _local_gpus(self, find: Callable[[], list[int]]) -> list[int]:
+        from sweep.kernels.devices import listed_gpus
+
+        if self.device == "cpu":
+            return []
+        if not (gpus := find()):
+            if self.device == "gpu":
+                raise InputError("--device gpu: this machine has none that torch can use")
+            if listed_gpus():
+                log.warning("note: torch cannot compute on this machine's GPUs, so the CPU is used")
+        return gpus
 
 
 @dataclass(frozen=True)

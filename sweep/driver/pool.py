@@ -7,8 +7,18 @@ from sweep.engine.messages import Order, Reply
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where a worker runs. One that is started to replace another has the same place, and any fault that it has."""
+
+    node: str
+    device: str  # a GPU, or a share of the cores
+
+
+@dataclass(frozen=True)
 class Joined:
-    pass
+    """A worker is ready for orders."""
+
+    place: Place
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,9 @@ class Pool(Protocol):
 
     def want(self, count: int) -> None:
         """Asks for up to so many workers. It dismisses none that has joined."""
+
+    def starting(self) -> int:
+        """How many workers that there is room for have yet to join."""
 
     def shortage(self) -> str:
         """What it has asked for, and what there is."""
@@ -58,6 +71,9 @@ class InProcess:
     def want(self, count: int) -> None:
         pass
 
+    def starting(self) -> int:
+        return 0
+
     def shortage(self) -> str:
         return ""
 
@@ -70,7 +86,7 @@ class InProcess:
     def receive(self, timeout: float) -> list[tuple[int, Event]]:
         if not self._has_joined:
             self._has_joined = True
-            return [(0, Joined())]
+            return [(0, Joined(Place("", "")))]
         return [(0, self._worker.work(self._orders.pop(0)))] if self._orders else []
 
     def dismiss(self, worker: int) -> None:

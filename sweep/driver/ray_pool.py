@@ -6,6 +6,7 @@ joins, and vanish with the driver, as a standing request for resources would not
 
 import itertools
 import os
+import sys
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,12 +16,15 @@ from typing import Any
 import psutil
 import ray
 
-from sweep.driver.actor import Actor, code_digest
+from sweep.driver.actor import code_digest
 from sweep.driver.fleet import Fleet, Seat, plan_seat
-from sweep.driver.pool import Death, Event, Joined
+from sweep.driver.pool import Death, Event, Joined, Place
+from sweep.driver.ray_private import cpu_quota
 from sweep.driver.ray_session import ray_session
+from sweep.driver.remote import actor_class
 from sweep.engine.messages import Order
-from sweep.errors import InputError
+from sweep.errors import InputError, describe
+from sweep.search_path import user_folders
 
 _LEAST_DEMAND = 4
 _FAILED_STARTS = 10
@@ -31,6 +35,7 @@ class _Member:
     actor: Any
     calls: deque[Any] = field(default_factory=deque)
     node: str | None = None  # until it has joined
+    place: Place | None = None
 
 
 class RayPool:
@@ -40,8 +45,10 @@ class RayPool:
         self._members: dict[int, _Member] = {}
         self._numbers = itertools.count()
         self._code = code_digest()
+        folders, searched = user_folders(), set(map(os.path.realpath, sys.path))
+        self._actor_class: Any = ray.remote(actor_class(folders, [each for each in folders if each in searched]))
         self._memory_share = 1.0
-        self._failed_starts = 0
+        self._failed_starts = self._wanted = 0
 
     def fit(self, tasks: int) -> bool:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -55,7 +62,7 @@ class RayPool:
 
     def want(self, count: int) -> None:
         waiting = [number for number, member in self._members.items() if member.node is None]
-        room = self._capacity
+        room, self._wanted = self._capacity, count
         if self._can_grow:
             room = self._fleet.workers or max(room, 2 * (len(self._members) - len(waiting)), _LEAST_DEMAND)
         target = min(count, room, self._fleet.workers or room)
@@ -63,6 +70,11 @@ class RayPool:
             self._spawn()
         while len(self._members) > target and waiting:
             self.dismiss(waiting.pop())
+
+    def starting(self) -> int:
+        joined = sum(member.node is not None for member in self._members.values())
+        # A second worker is asked for as soon as a task fails on the first.
+        return min(self._capacity, self._fleet.workers or self._capacity, max(2, self._wanted)) - joined
 
     def shortage(self) -> str:
         seat, total, free = self._seat, ray.cluster_resources(), ray.available_resources()
@@ -98,7 +110,7 @@ class RayPool:
     def _spawn(self) -> None:
         # Ray's own retries stay off: they would replay orders on an actor that has lost its state.
         seat = self._seat
-        kind: Any = ray.remote(num_cpus=seat.cpus, num_gpus=seat.gpus, memory=seat.memory)(Actor)
+        kind = self._actor_class.options(num_cpus=seat.cpus, num_gpus=seat.gpus, memory=seat.memory)
         actor = kind.remote("cuda" if seat.gpus else "cpu", max(1, seat.cpus), self._memory_share)
         self._members[next(self._numbers)] = _Member(actor, deque([actor.introduce.remote()]))
 
@@ -111,16 +123,25 @@ class RayPool:
             return self._death(member, error)
         if member.node is not None:
             return answer
-        member.node, code = answer
+        member.node, gpus, code = answer
         if code != self._code:
             raise InputError("a node has another version of advsweep than the driver; install the same one everywhere")
         self._failed_starts = 0
-        return Joined()
+        member.place = self._place(member.node, gpus)
+        return Joined(member.place)
+
+    def _place(self, node_id: Any, gpus: list[str]) -> Place:
+        """A worker on the CPU takes its node's first free number, and so that of the worker which it replaces."""
+        node, taken = f"node {node_id[:8]}", {member.place for member in self._members.values()}
+        names = [f"GPU {gpus[0]}"] if gpus else (f"CPU worker {number}" for number in itertools.count())
+        return next(place for name in names if (place := Place(node, name)) not in taken or gpus)
 
     def _death(self, member: _Member, error: Exception) -> Death | None:
         if isinstance(error, ray.exceptions.OutOfMemoryError):
             self._memory_share /= 2
-        reason = " ".join(str(error).split())[-400:]
+        # What a worker raised comes wrapped in its traceback.
+        text = describe(error.cause) if isinstance(error, ray.exceptions.RayTaskError) else str(error)
+        reason = " ".join(text.split())[-400:]
         if member.node is not None:
             return Death(reason, not any(node["Alive"] and node["NodeID"] == member.node for node in ray.nodes()))
         self._failed_starts += 1
@@ -132,7 +153,7 @@ class RayPool:
 @contextmanager
 def ray_pool(fleet: Fleet) -> Iterator[RayPool]:
     can_grow = bool(fleet.cluster) or ray.is_initialized()
-    with ray_session(fleet.cluster, max(_own_cores(), fleet.workers or 0)):
+    with ray_session(fleet.cluster, max(_own_cores(), fleet.workers or 0), [] if can_grow else fleet.worker_gpus()):
         pool = RayPool(fleet, can_grow=can_grow)
         try:
             yield pool
@@ -143,4 +164,4 @@ def ray_pool(fleet: Fleet) -> Iterator[RayPool]:
 def _own_cores() -> int:
     """Physical cores, within a container's quota and a batch scheduler's affinity mask."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return int(min(filter(None, [allowed, psutil.cpu_count(logical=False), ray._private.utils.get_num_cpus()])))
+    return int(min(filter(None, [allowed, psutil.cpu_count(logical=False), cpu_quota()])))

@@ -5,72 +5,90 @@ import os
 import secrets
 import site
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from unittest import mock
+
+import ray
 
 from sweep.cache import cache_folder
+from sweep.driver import janitor, ray_private
 from sweep.errors import InputError
 
 _LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "ORT_DISABLE_TELEMETRY": "1"}
-# Ray adds about 70 bytes to make its sockets' paths, which may have 107.
-_LONGEST_TEMP_PATH = 16
 
 
 @contextmanager
-def ray_session(address: str | None, cpus: int) -> Iterator[None]:
+def ray_session(address: str | None, cpus: int, gpus: Sequence[int] = ()) -> Iterator[None]:
     """A session that the calling program already has is used, and left running."""
-    import ray
-
     if ray.is_initialized():
         yield
         return
     with ExitStack() as stack:
+        # A token that an earlier session read is not this one's, and ours is not the next one's.
+        ray_private.forget_token()
+        stack.callback(ray_private.forget_token)
         try:
             if address:
                 _join(address)
             else:
-                _start_local(stack, cpus)
+                _start_local(stack, cpus, gpus)
             yield
         finally:
             ray.shutdown()
 
 
 def _join(address: str) -> None:
-    import ray
-
     try:
         ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(f"--address {address}: cannot join the cluster: {error}") from None
 
 
-def _start_local(stack: ExitStack, cpus: int) -> None:
-    import ray
-
-    home = _private_home()
-    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
-    scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="sweep-", dir=parent, ignore_cleanup_errors=True))
-
-    stack.enter_context(mock.patch.dict(os.environ, _LOCAL_ONLY))
-    # Ray read that switch when it was imported.
-    stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+def _start_local(stack: ExitStack, cpus: int, gpus: Sequence[int]) -> None:
+    home, folder = _private_home(), stack.enter_context(janitor.folder_for_ray())
+    stack.enter_context(_environment(_LOCAL_ONLY | _showing_only(gpus)))
+    stack.enter_context(ray_private.loopback_only())
     # What lives in the real home stays there, also for a model that another thread is loading.
     real = {
         "PYTHONUSERBASE": site.getuserbase(),
         "XDG_CACHE_HOME": str(cache_folder().parent),
         "SWEEP_HOME": str(Path.home()),
     }
-    with mock.patch.dict(os.environ, real, HOME=str(home)):
-        ray.init(
+    # Without SPT_NOENV, a process that Ray renames writes its new name over its environment, and so over the mark.
+    with _environment(real | {"HOME": str(home), janitor.MARK: folder, "SPT_NOENV": "1"}):
+        ray_private.init_in(
+            folder,
             address="local",
             num_cpus=cpus,
+            num_gpus=len(gpus),
             include_dashboard=False,
             logging_level=logging.ERROR,
             log_to_driver=False,
-            _temp_dir=scratch,
         )
+
+
+def _showing_only(gpus: Sequence[int]) -> dict[str, str]:
+    """The variable that makes Ray hand out these GPUs. Torch numbers only those that the variable shows already."""
+    if list(gpus) == list(range(len(gpus))):
+        return {}
+    import torch
+
+    name = "HIP_VISIBLE_DEVICES" if torch.version.hip else "CUDA_VISIBLE_DEVICES"
+    shown = os.environ[name].split(",") if name in os.environ else range(max(gpus) + 1)
+    return {name: ",".join(str(shown[number]) for number in gpus)}
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values.keys() - before.keys():
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _private_home() -> Path:

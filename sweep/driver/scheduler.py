@@ -9,9 +9,20 @@ from typing import Any, Protocol
 
 from sweep.driver.fleet import PATIENCE_SECONDS
 from sweep.driver.interrupts import deferred_interrupts
-from sweep.driver.pool import Death, Joined, Pool
-from sweep.driver.queues import ATTEMPTS, Queue
-from sweep.engine.messages import SNAPSHOT_SECONDS, AttackTask, Order, Reply, Task, TrainTask
+from sweep.driver.pool import Death, Joined, Place, Pool
+from sweep.driver.queues import ATTEMPTS, MustLeave, Queue
+from sweep.driver.retirement import Retirement
+from sweep.engine.messages import (
+    SNAPSHOT_SECONDS,
+    AttackTask,
+    Failure,
+    Order,
+    Reply,
+    Result,
+    Task,
+    TrainTask,
+    failure_in,
+)
 from sweep.errors import InputError
 
 SLICE_SECONDS = 1.0
@@ -23,6 +34,7 @@ _ORDERS_IN_FLIGHT = 2  # so that a worker never waits for the driver
 _ROUND_SECONDS = 0.2
 _SAVING_SECONDS = 5.0
 _SHORTAGE_SECONDS = 30.0
+_STARTING_SECONDS = 60.0  # how long a failed task waits for a second worker that is on its way
 _SNAPSHOT_BYTES_PER_SECOND = 50e6  # of all workers together, since they pass through the driver
 
 
@@ -44,6 +56,7 @@ class _Seat:
     """What the driver knows of one worker."""
 
     worker: int
+    place: Place
     heard_at: float  # or since when it has had something to answer
     queue: Queue | None = None
     held: dict[str, Task] = field(default_factory=dict)
@@ -62,6 +75,9 @@ class Scheduler:
         self._snapshot_sizes: dict[str, int] = {}
         self._snapshot_seconds = SNAPSHOT_SECONDS
         self._cells_a_turn = 0
+        self._retirement = Retirement()
+        self._parked = 0  # retired workers, which are kept idle so that no new one starts in their places
+        self._seats_changed_at = 0.0
 
     def run(self, queues: list[Queue], later_tasks: int = 0) -> None:
         """Returns when every task is done. On Ctrl-C or SIGTERM, saves what is running and raises KeyboardInterrupt."""
@@ -69,6 +85,7 @@ class Scheduler:
         with deferred_interrupts() as interrupted:
             while not interrupted.is_set():
                 self._queues = [queue for queue in queues if queue]
+                self._park_the_retired()
                 for seat in self._seats.values():
                     if not seat.orders and (self._queues or seat.held):
                         self._feed(seat)
@@ -85,24 +102,55 @@ class Scheduler:
     def _look_after_workers(self, later_tasks: int) -> None:
         now, seats = time.monotonic(), list(self._seats.values())
         left = sum(map(len, self._queues)) + sum(len(seat.held) for seat in seats)
-        wanted = max(later_tasks, left)
+        # A task that failed may be owed a try on a second worker.
+        wanted = max(later_tasks, left + any(queue.is_troubled for queue in self._queues))
         # Near the end, the long attacks take turns, so that they finish together and not one after another.
         is_near_the_end = 1 < len(seats) < left < _FEW_CELLS * len(seats) and not any(q.unmade for q in self._queues)
         self._cells_a_turn = left // len(seats) if is_near_the_end else 0
         for seat in seats:
             if len(self._seats) > wanted and not seat.orders and now > seat.heard_at + IDLE_SECONDS:
                 self._pool.dismiss(self._seats.pop(seat.worker).worker)
-        self._pool.want(wanted)
+        self._pool.want(wanted + self._parked)
         self._snapshot_seconds = max(SNAPSHOT_SECONDS, sum(self._snapshot_sizes.values()) / _SNAPSHOT_BYTES_PER_SECOND)
         for queue in self._queues:
-            if queue.unable and seats and all(seat.worker in queue.unable for seat in seats):
-                queue.fail(queue.unable[seats[0].worker])
+            if queue.unable and seats and not self._places_for(queue) and not self._expects_a_worker():
+                queue.fail(next(iter(queue.unable.values())))
         if seats:
             self._staffed_at = now
         elif now > self._staffed_at + self._patience:
             raise InputError(f"no worker has started in {self._patience:g} s (--patience): {self._pool.shortage()}")
         elif now > self._staffed_at + _SHORTAGE_SECONDS:
             self._listener.note(f"waiting for a first worker: {self._pool.shortage()}")
+
+    def _park_the_retired(self) -> None:
+        for seat in list(self._seats.values()) if self._retirement.retired else ():
+            if seat.place in self._retirement.retired and not seat.held and not seat.orders:
+                del self._seats[seat.worker]
+                self._parked += 1
+
+    def _may_work(self, seat: _Seat, queue: Queue) -> bool:
+        return seat.place not in queue.unable and seat.place not in self._retirement.retired
+
+    def _places_for(self, queue: Queue) -> set[Place]:
+        return {seat.place for seat in self._seats.values() if self._may_work(seat, queue)}
+
+    def _expects_a_worker(self, besides: int = 0) -> bool:
+        return time.monotonic() < self._seats_changed_at + _STARTING_SECONDS and self._pool.starting() > besides
+
+    def _must_leave(self, seat: _Seat, queue: Queue) -> MustLeave:
+        """A failed task's second try is on another node if there is one, or else on another worker if there is one."""
+
+        def must_leave(failed_at: Place) -> bool:
+            if seat.place.node != failed_at.node:
+                return False
+            others = self._places_for(queue) - {failed_at}
+            if any(other.node != failed_at.node for other in others):
+                return True
+            # The worker that is on its way to a dead one's place is no second worker.
+            replacements = int(seat.worker not in self._seats)
+            return seat.place == failed_at and (bool(others) or self._expects_a_worker(besides=replacements))
+
+        return must_leave
 
     def _feed(self, seat: _Seat) -> None:
         if not seat.held and not seat.orders:
@@ -115,7 +163,8 @@ class Scheduler:
             return
         # A lane's first order only loads the model and asks how many tasks fill the batches.
         while (queue := seat.queue) is not None and len(seat.orders) < (_ORDERS_IN_FLIGHT if seat.appetite else 1):
-            tasks = queue.take(seat.held, self._portion(seat, queue)) if queue else []
+            may_take = queue and self._may_work(seat, queue)
+            tasks = queue.take(seat.held, self._portion(seat, queue), self._must_leave(seat, queue)) if may_take else []
             seat.held |= {task.key: task for task in tasks}
             if not seat.held:
                 return
@@ -134,7 +183,11 @@ class Scheduler:
         def to_load(queue: Queue) -> int:
             return len(set(queue.lane.models) - seat.resident)
 
-        open_queues = [queue for queue in self._queues if queue and seat.worker not in queue.unable]
+        open_queues = [
+            queue
+            for queue in self._queues
+            if queue and self._may_work(seat, queue) and queue.has_work(self._must_leave(seat, queue))
+        ]
         if self._cells_a_turn:
             return min(open_queues, key=lambda queue: queue.least_served + TURN_SECONDS * to_load(queue), default=None)
         if seat.queue in open_queues:
@@ -152,7 +205,7 @@ class Scheduler:
         if len(seat.held) < 2 or any(self._queues) or any(order.release for order in seat.orders):
             return 0
         seats, failed = self._seats.values(), seat.queue.unable if seat.queue is not None else {}
-        if not (idle := sum(not other.held and other.worker not in failed for other in seats)):
+        if not (idle := sum(not other.held and other.place not in failed for other in seats)):
             return 0
         promised = sum(order.release for other in seats for order in other.orders)
         fuller = sum(len(other.held) > 2 * len(seat.held) for other in seats)
@@ -175,9 +228,11 @@ class Scheduler:
         answered, events = [], self._pool.receive(timeout=_ROUND_SECONDS)
         # Taken now, since recording can stall on the store, which is no silence of a worker's.
         self._polled_at = time.monotonic()
-        for worker, event in events:
+        # Who has joined decides whether a failure is final.
+        for worker, event in sorted(events, key=lambda each: not isinstance(each[1], Joined)):
             if isinstance(event, Joined):
-                self._seats[worker] = _Seat(worker, time.monotonic())
+                self._seats[worker] = _Seat(worker, event.place, time.monotonic())
+                self._seats_changed_at = time.monotonic()
             elif isinstance(event, Death):
                 self._bury(self._seats[worker], event)
             else:
@@ -191,7 +246,7 @@ class Scheduler:
         seat.orders.popleft()
         seat.heard_at, seat.appetite, seat.resident = time.monotonic(), reply.appetite, reply.resident
         seat.rounds_in_turn += reply.rounds
-        queue.deaths_while_loading = 0
+        queue.deaths_while_loading.clear()
         for key, snapshot in reply.snapshots.items():
             # It has made progress, so it is not what brought a worker down.
             queue.clear_of_suspicion(key)
@@ -200,19 +255,42 @@ class Scheduler:
         queue.give_back([seat.held.pop(key) for key in reply.released])
         for key in seat.held if queue.lane.attack else ():
             queue.served[key] = queue.served.get(key, 0) + reply.seconds / len(seat.held)
-        for result in reply.done:
-            del seat.held[result.key]
-            self._snapshot_sizes.pop(result.key, None)
-            queue.finish(result)
+        ended = [result for result in reply.done if self._settle(seat, queue, result)]
         dropped = [seat.held.pop(key) for key in reply.dropped]
-        if reply.cannot_load:
-            queue.unable.setdefault(seat.worker, reply.error)
+        if reply.cannot_load or reply.cannot_run:
             queue.returned.extend(dropped)
+            if reply.cannot_run:
+                queue.fail(reply.error)
+            else:
+                queue.unable.setdefault(seat.place, reply.error)
         else:
-            queue.suspect(dropped, reply.error, died=False)
+            self._suspect(seat, queue, dropped, reply.error, died=False)
         if queue and queue not in self._queues:
             self._queues.append(queue)
-        self._listener.replied(queue, reply, len(self._seats))
+        self._listener.replied(queue, dataclasses.replace(reply, done=ended), len(self._seats))
+
+    def _settle(self, seat: _Seat, queue: Queue, result: Result) -> bool:
+        """Says whether the result stands. A failure may be the worker's, as when a damaged GPU gives NaN."""
+        task = seat.held.pop(result.key)
+        self._snapshot_sizes.pop(result.key, None)
+        if failure_in(result):
+            return self._failed_alone(seat, queue, task, result, died=False)
+        queue.finish(result)
+        for place in self._retirement.finished(result.key, seat.place):
+            self._listener.note(f"a worker is retired, as it fails what others finish: {place.device} of {place.node}")
+        return True
+
+    def _suspect(self, seat: _Seat, queue: Queue, tasks: list[Task], reason: str, *, died: bool) -> None:
+        if len(tasks) == 1:
+            self._failed_alone(seat, queue, tasks[0], Failure(tasks[0].key, reason), died=died)
+        else:
+            queue.suspect_group(tasks, died=died)
+
+    def _failed_alone(self, seat: _Seat, queue: Queue, task: Task, result: Result, *, died: bool) -> bool:
+        self._retirement.failed(task.key, seat.place)
+        if is_blamed := queue.suspect(task, result, seat.place, self._must_leave(seat, queue), died=died):
+            self._retirement.blamed(task.key)
+        return is_blamed
 
     def _bury_the_silent(self) -> None:
         """A worker answers after each slice, so a hang is told from a long run."""
@@ -223,17 +301,30 @@ class Scheduler:
 
     def _bury(self, seat: _Seat, death: Death) -> None:
         del self._seats[seat.worker]
+        self._seats_changed_at = time.monotonic()
         self._listener.note(f"a worker was lost, and its cells go on elsewhere: {death.reason}")
         if (queue := seat.queue) is None:
             return
         was_loading = bool(queue.lane.model) and not seat.appetite
-        if death.with_its_node or was_loading:
-            queue.returned.extend(seat.held.values())
-            queue.deaths_while_loading += not death.with_its_node
-            if queue.deaths_while_loading >= ATTEMPTS + len(self._seats):
-                queue.fail(f"workers died {queue.deaths_while_loading} times as they loaded it: {death.reason}")
-        else:
-            queue.suspect(list(seat.held.values()), death.reason, died=True)
+        if not death.with_its_node and not was_loading:
+            self._suspect(seat, queue, list(seat.held.values()), death.reason, died=True)
+            return
+        queue.returned.extend(seat.held.values())
+        if not death.with_its_node:
+            self._died_loading(seat, queue, death)
+
+    def _died_loading(self, seat: _Seat, queue: Queue, death: Death) -> None:
+        """Deaths at one place close the lane to that place. Deaths all over fail it."""
+        deaths = queue.deaths_while_loading
+        deaths[seat.place] += 1
+        for key in seat.held:
+            self._retirement.failed(key, seat.place)
+        reason = f"workers died {deaths.total()} times as they loaded it: {death.reason}"
+        is_widespread = not all(map(self._must_leave(seat, queue), deaths))
+        if is_widespread and deaths.total() >= ATTEMPTS + len(self._seats):
+            queue.fail(reason)
+        elif deaths[seat.place] >= ATTEMPTS:
+            queue.unable[seat.place] = reason
 
     def _recall_everything(self) -> None:
         """A worker too slow to answer loses only what it did since its last snapshots."""

@@ -143,6 +143,13 @@ class Trained:
 Result = Outcome | Measured | Trained | Failure
 
 
+def failure_in(result: Result) -> Failure | None:
+    """The failure, if nothing came of a task: it failed itself, or under every defense."""
+    parts = result.verdicts if isinstance(result, Outcome) else [result]
+    failures = [part for part in parts if isinstance(part, Failure)]
+    return failures[0] if failures and len(failures) == len(parts) else None
+
+
 @dataclass(frozen=True)
 class Lane:
     """Tasks that can share a batch: one model and one attack, or one model's judging or probing; or training."""
@@ -177,10 +184,12 @@ class Reply:
     # An error drops all that the worker holds. The driver finds out which task is to blame, unless a model is.
     dropped: list[str] = field(default_factory=list)
     error: str = ""
-    cannot_load: bool = False
+    cannot_load: bool = False  # on this worker
+    cannot_run: bool = False  # on any worker
     queries: int = 0
     rounds: int = 0  # completed; a release loses the one under way
     seconds: float = 0.0
     appetite: int = 1  # how many tasks the worker should hold to stay busy
     resident: frozenset[str] = frozenset()
-    notes: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # about the lane's model
+    machine_notes: list[str] = field(default_factory=list)

@@ -11,6 +11,7 @@ from sweep.cache import cache_folder
 from sweep.errors import describe
 from sweep.images.pixels import Shape
 from sweep.kernels.execution import Runner
+from sweep.kernels.memory import release_memory
 
 _CPU_BYTES = 2 * 2**30
 _GPU_SHARE = 0.3  # of the card, for weights
@@ -19,7 +20,7 @@ _LEAST_SHARE = 2**-12
 
 
 class CannotLoad(Exception):
-    pass
+    """This worker cannot load a model, whichever cell asks for it."""
 
 
 class Residents:
@@ -76,3 +77,6 @@ class Residents:
         for name in [name for name in self._runners if name not in staying]:
             if size + sum(taken for _, taken in self._runners.values()) > self._budget:
                 del self._runners[name]
+                # A collection takes about 0.1 s, which is worth it only where memory is short.
+                if self._device.type == "cuda":
+                    release_memory()

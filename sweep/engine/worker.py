@@ -1,11 +1,11 @@
 """What an actor does: hold tasks of one lane, and work on them a time slice at a time."""
 
 import logging
-import logging.handlers
 import math
-import queue
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,13 +24,15 @@ from sweep.engine.messages import (
     Reply,
     Task,
     TrainTask,
+    failure_in,
 )
 from sweep.engine.prober import measure, plan_of
 from sweep.engine.residents import CannotLoad, Residents
-from sweep.errors import describe
+from sweep.errors import CannotRun, describe
 from sweep.images.pixels import Shape
+from sweep.kernels.devices import device_error
 from sweep.kernels.execution import Runner
-from sweep.kernels.memory import is_out_of_memory
+from sweep.kernels.memory import is_out_of_memory, release_memory
 from sweep.kernels.precision import full_precision
 from sweep.training.trainer import Trainer
 
@@ -39,12 +41,16 @@ _SNAPSHOT_BYTES_PER_REPLY = 2**26
 log = logging.getLogger(__name__)
 
 
+class DeviceLost(OSError):
+    """The worker's device has stopped working. Only a new process can use it again."""
+
+
 class Worker:
     def __init__(self, device: str, threads: int | None = None, memory_share: float = 1.0) -> None:
         if threads:
             torch.set_num_threads(threads)
-        self._device_name = torch.cuda.get_device_name() if device == "cuda" else "cpu"
         self._device = torch.device(device)
+        self._device_name = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu"
         self._residents = Residents(self._device, memory_share)
         self._held: dict[str, Task] = {}
         self._runner: Runner | None = None
@@ -56,11 +62,23 @@ class Worker:
 
     @full_precision()
     def work(self, order: Order) -> Reply:
-        """The driver changes lane only when the worker holds nothing."""
+        """Carries out an order, or raises DeviceLost. The driver changes lane only when the worker holds nothing."""
         reply = Reply()
-        warnings: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
-        handler = logging.handlers.QueueHandler(warnings)
-        logging.getLogger("sweep").addHandler(handler)
+        with _warnings_as_notes(reply), torch.accelerator.device_index(self._device.index):
+            was_short_of_memory = self._attempt(order, reply)
+        # Only now has the error let go of its frames, and of the tensors in them.
+        if was_short_of_memory or reply.error or any(map(failure_in, reply.done)):
+            self._check_device()
+        if was_short_of_memory:
+            release_memory()
+        for key in [result.key for result in reply.done] + reply.released + reply.dropped:
+            del self._held[key]
+            self._saved_at.pop(key, None)
+        reply.resident = self._residents.ids()
+        return reply
+
+    def _attempt(self, order: Order, reply: Reply) -> bool:
+        """Says whether memory ran out."""
         try:
             if order.lane.model:
                 self._accept(order)
@@ -69,14 +87,13 @@ class Worker:
                 self._train(order, reply)
         except Exception as error:
             self._give_up_tasks(order, reply, error)
-        finally:
-            logging.getLogger("sweep").removeHandler(handler)
-        for key in [result.key for result in reply.done] + reply.released + reply.dropped:
-            del self._held[key]
-            self._saved_at.pop(key, None)
-        reply.resident = self._residents.ids()
-        reply.notes = [warnings.get().getMessage() for _ in range(warnings.qsize())]
-        return reply
+            return is_out_of_memory(error)
+        return False
+
+    def _check_device(self) -> None:
+        if (error := device_error(self._device)) and not is_out_of_memory(error):
+            reason = describe(error).partition("\n")[0]
+            raise DeviceLost(f"the device ({self._device_name}) has stopped working: {reason}")
 
     def _give_up_tasks(self, order: Order, reply: Reply, error: Exception) -> None:
         """The lane's state is in doubt. Each task goes on from its last snapshot."""
@@ -88,7 +105,8 @@ class Worker:
             log.warning("out of memory, so %s", remedy)
             reply.released += held
         else:
-            reply.dropped, reply.error, reply.cannot_load = held, describe(error), isinstance(error, CannotLoad)
+            reply.cannot_load, reply.cannot_run = isinstance(error, CannotLoad), isinstance(error, CannotRun)
+            reply.dropped, reply.error = held, str(error) if reply.cannot_run else describe(error)
 
     def _train(self, order: Order, reply: Reply) -> None:
         """One model at a time."""
@@ -191,6 +209,30 @@ class Worker:
             key = batcher.tasks[row].key
             reply.snapshots[key], self._saved_at[key] = batcher.snapshot(row), now
             size += len(reply.snapshots[key])
+
+
+class _NoteTaker(logging.Handler):
+    """Puts the first line of each warning into a reply."""
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(logging.WARNING)
+        self._reply = reply
+
+    def emit(self, record: logging.LogRecord) -> None:
+        notes = self._reply.machine_notes if hasattr(record, "about_machine") else self._reply.notes
+        notes.append(record.getMessage().partition("\n")[0])
+
+
+@contextmanager
+def _warnings_as_notes(reply: Reply) -> Iterator[None]:
+    """The driver prints notes, so a calling program's own handlers must not print them too."""
+    logger = logging.getLogger("sweep")
+    before = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [_NoteTaker(reply)], False
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = before
 
 
 def _shape(task: Task) -> Shape:

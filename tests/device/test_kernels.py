@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweep.kernels.draws import Draws
-from sweep.kernels.evolve import MUTATIONS, Brood, breed
-from sweep.kernels.offsets import offsets_to_input
+from sweep.kernels.evolve import MUTATIONS, Brood, _breed_with_torch, breed
+from sweep.kernels.offsets import _with_torch, offsets_to_input
 from sweep.kernels.sign_step import sign_step
 from sweep.testing.harness import DEVICE
 
@@ -78,7 +78,8 @@ def test_a_generation_matches_the_plain_one(shape, seed):
     )
     expected = plain_generation(pixels, clean, brood)
     on_cpu = breed(torch.from_numpy(population), torch.from_numpy(clean), brood)
-    for children in (on_cpu, breed_triton(*on_device(population, clean), brood).cpu()):
+    on_gpu = [form(*on_device(population, clean), brood).cpu() for form in (breed_triton, _breed_with_torch)]
+    for children in (on_cpu, *on_gpu):
         np.testing.assert_array_equal(children.numpy() + clean[:, None], expected)
 
 
@@ -90,7 +91,8 @@ def test_offsets_become_exactly_the_judges_input(shape, seed):
     cell, slot = rng.integers(0, 2, 5), rng.integers(0, 4, 5)
     expected = torch.from_numpy(pixels[cell, slot].astype(np.uint8)) / 255
     assert torch.equal(offsets_to_input(torch.from_numpy(population), torch.from_numpy(clean), cell, slot), expected)
-    assert torch.equal(offsets_to_input_triton(*on_device(population, clean), cell, slot).cpu(), expected)
+    for form in (offsets_to_input_triton, _with_torch):
+        assert torch.equal(form(*on_device(population, clean), cell, slot).cpu(), expected)
 
 
 @few

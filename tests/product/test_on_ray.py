@@ -8,12 +8,14 @@ import signal
 import subprocess
 import sys
 import uuid
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
 import sweep
+from sweep.driver.janitor import MARK
 from tests.product.jobs import NETS, SWEEP, assert_same_rows, command, results_of, toy_images, wait_until, write_job
 
 
@@ -62,7 +64,10 @@ def test_kills_and_ctrl_c_change_no_row_and_leave_no_process(job, out, tmp_path,
     for _ in range(2):
         before, driver = snapshots(out), runs.start()
         wait_until(lambda: snapshots(out) != before)  # noqa: B023
+        (folder,) = {each.info["environ"].get(MARK) for each in runs.processes()} - {None}
+        assert any(Path(folder).iterdir())
         driver.kill()
+        wait_until(lambda: not runs.processes() and not Path(folder).exists(), 15)  # noqa: B023
 
     before, driver = snapshots(out), runs.start()
     next(line for line in driver.stderr if "queries/s" in line)
@@ -72,7 +77,7 @@ def test_kills_and_ctrl_c_change_no_row_and_leave_no_process(job, out, tmp_path,
 
     (tmp_path / "slow").unlink()
     assert runs.start().wait(200) == 0
-    wait_until(lambda: not runs.processes(), 90)
+    wait_until(lambda: not runs.processes(), 15)
     assert not snapshots(out)
     assert_same_rows(sweep.open(out).all_results.collect(), results_of(job, tmp_path / "unbroken"))
 

@@ -13,7 +13,7 @@ from sweep.attacks.ea import Ea, EaSettings
 from sweep.defenses.base import NoDefense
 from sweep.driver import scheduler
 from sweep.driver.fleet import Fleet, Seat, plan_seat
-from sweep.driver.pool import Death, Joined
+from sweep.driver.pool import Death, Joined, Place
 from sweep.driver.queues import Queue
 from sweep.engine import residents
 from sweep.engine.messages import Failure, JudgeTask, Lane
@@ -31,14 +31,20 @@ class Cluster:
     def __init__(self, size, fault=lambda worker, order: None, network=nets.convnet, patience=600):
         self.size, self.fault, self.network, self.patience = size, fault, network, patience
         self.workers, self.orders, self.events, self.numbers = {}, [], [], itertools.count()
+        self.slots = {}
         self.queries, self.released, self.loads, self.dismissed = Counter(), 0, 0, 0
         self.snapshots, self.notes, self.wanted = {}, [], []
 
     def want(self, count):
         self.wanted.append(count)
         while len(self.workers) < min(count, self.size):
-            self.workers[number := next(self.numbers)] = Worker("cpu")
-            self.events.append((number, Joined()))
+            slot = min(set(range(self.size)) - {self.slots[number] for number in self.workers})
+            self.slots[number := next(self.numbers)] = slot
+            self.workers[number] = Worker("cpu")
+            self.events.append((number, Joined(Place("node", str(slot)))))
+
+    def starting(self):
+        return min(2, self.size) - len(self.workers) + len(self.events)
 
     def shortage(self):
         return "there is none"

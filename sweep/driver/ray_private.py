@@ -1,0 +1,34 @@
+"""Every use of a name that Ray does not make public. pyproject.toml bounds Ray's version because of them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray._private import ray_constants, utils
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+
+def init_in(folder: str, **options: Any) -> None:
+    """Starts Ray with its sockets and logs in the folder."""
+    ray.init(_temp_dir=folder, **options)
+
+
+@contextmanager
+def loopback_only() -> Iterator[None]:
+    """Does for this process what RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 does, which Ray reads only on import."""
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def forget_token() -> None:
+    """Makes Ray read its token anew. It would keep the first one for the life of the process."""
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def cpu_quota() -> int:
+    """The number of CPUs, within a container's quota."""
+    return int(utils.get_num_cpus(override_docker_cpu_warning=True))
