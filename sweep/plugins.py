@@ -16,7 +16,6 @@ from sweep.probes.simple import SimpleProbe
 from sweep.settings import Settings
 
 BASES: dict[str, tuple[type, ...]] = {"attack": (SimpleAttack, Attack), "defense": (Defense,), "probe": (SimpleProbe,)}
-_CONFIGURATION = (".json", ".toml", ".yaml", ".yml", ".ini", ".cfg", ".npy", ".npz", ".pt", ".pth", ".safetensors")
 
 
 def load_method(kind: str, file: Path, symbol: str, name: str) -> Any:
@@ -39,12 +38,8 @@ def _digest_of_the_rest(method: type, code: OwnCode) -> str:
     """Hashes what a method uses besides its file and the neighbours that this imports at its top, if anything."""
     contents = Contents().add(method, getattr(method, "settings", None))
     code.imported_by_functions = contents.imported_by_functions
-    sources = contents.source_files | code.imported()
-    # A file that is opened only when the method runs is known by its name in the code.
-    names = [text for text in contents.texts if text.endswith(_CONFIGURATION) and "\n" not in text]
-    folders = {Path.cwd(), *(each.parent for each in sources)}
-    named = {folder / name for folder in folders for name in names if (folder / name).is_file()}
-    rest = {each.resolve() for each in sources | code.files_read | named} - {each.resolve() for each in code.hashed}
+    used = contents.source_files | contents.named_files() | code.imported() | code.files_read
+    rest = {each.resolve() for each in used} - {each.resolve() for each in code.hashed}
     return digest_of_files(rest) if rest else ""
 
 

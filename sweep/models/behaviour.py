@@ -73,9 +73,10 @@ class Observation:
 
     def behaviour(self, classifier: Classifier, shape: Shape, hazards: Hazards, fingerprint: str) -> Behaviour:
         """`fingerprint` stays its id where that covers all that it depends on."""
-        imported_late = self.code.imported(late=True) if self.code else set()
+        imported_late = self.code.imported_late() if self.code else set()
         # The code that the contents reach is in their digest already, without its comments.
         late = {each for each in imported_late | self._read_late if each not in self._contents.source_files}
+        late |= {each for each in self._contents.named_files() if not each.name.endswith(_CHECKPOINTS)}
         training = "" if self._is_named else mixed(self._contents.digest(), digest_of_files(late))
         operations, asks_for_device = self._record(classifier, shape)
         # One pass does not show a branch that it did not take, nor a backward pass of the model's own.

@@ -23,6 +23,7 @@ from torch.utils.hooks import RemovableHandle
 from sweep.models.libraries import KNOWN_LIBRARIES, file_of, is_installed, is_own
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic, torch.dtype, type(...))
+_CONFIGURATION = (".json", ".toml", ".yaml", ".yml", ".ini", ".cfg", ".npy", ".npz", ".pt", ".pth", ".safetensors")
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
@@ -32,16 +33,23 @@ class Contents:
     def __init__(self, tensor_digests: dict[int, tuple[Any, bytes]] | None = None) -> None:
         self.source_files: set[Path] = set()  # of the user's code
         self.imported_by_functions: set[str] = set()  # the user's modules that are imported only once a function runs
-        self.texts: set[str] = set()  # the strings in the user's code
         self.generators: list[Any] = []
         self.tensor_digests = {} if tensor_digests is None else tensor_digests  # shared, so weights are hashed once
         self._hash = hashlib.sha256()
         self._seen: dict[int, tuple[int, Any]] = {}  # each object is kept, so that its id is not used again
+        self._texts: set[str] = set()  # the strings in the user's code
         self._packages: set[str] = set()
         self._definitions: dict[str, dict[CodeType, str]] = {}
 
     def digest(self) -> str:
         return self._hash.hexdigest()[:32]
+
+    def named_files(self) -> set[Path]:
+        """Gives the configuration files that the code names, since it may open them only when it runs."""
+        names = [text for text in self._texts if text.endswith(_CONFIGURATION)]
+        folders = {Path.cwd(), *(each.parent for each in self.source_files)}
+        # Unlike Path.is_file, this takes any text.
+        return {folder / name for folder in folders for name in names if os.path.isfile(folder / name)}  # noqa: PTH113
 
     def add(self, *values: Any) -> "Contents":
         waiting: list[Any] = [values]
@@ -126,7 +134,7 @@ class Contents:
         self._note_source(code.co_filename)
         yield self._definition(code), function.__defaults__, function.__kwdefaults__
         for inner in _nested(code):
-            self.texts |= {each for each in inner.co_consts if isinstance(each, str)}
+            self._texts |= {each for each in inner.co_consts if isinstance(each, str)}
         steps = [
             step for inner in _nested(code) for step in dis.get_instructions(inner) if step.opname != "EXTENDED_ARG"
         ]

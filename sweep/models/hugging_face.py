@@ -1,7 +1,9 @@
 """Image classifiers of the `transformers` library, with their processors' preprocessing and their class names."""
 
+import copy
 import importlib.util
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +19,7 @@ from sweep.models.architecture import Architecture
 from sweep.models.classes import dataset_classes
 from sweep.models.classifier import NO_CLASSIFIER
 from sweep.models.downloads import HubFile
+from sweep.models.weights import State
 
 _WEIGHTS = "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
 # The library is only ever shown the folder of cached files, and never runs a repository's code.
@@ -38,10 +41,26 @@ def transformers_architecture(repository: str) -> Architecture:
         raise InputError(f"transformers cannot load it, and a repository's own code is never run ({reason})") from None
     automatic = transformers.AutoModelForImageClassification
 
-    def build(classes: int) -> nn.Module:
-        resized = transformers.AutoConfig.from_pretrained(files[0].parent, **_SAFELY)
+    def config_for(classes: int) -> Any:
+        resized = copy.deepcopy(config)
         resized.num_labels = classes
-        return automatic.from_config(resized, trust_remote_code=False)
+        return resized
+
+    def build(classes: int) -> nn.Module:
+        return automatic.from_config(config_for(classes), trust_remote_code=False)
+
+    def convert(state: State) -> State:
+        """`save_pretrained` writes some models' keys under other names than their modules have."""
+        heads = [key for key in state if re.fullmatch(r"classifier(\.\d+)?\.weight", key)]
+        if not heads:
+            return state
+        kind: Any = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
+        options = {"config": config_for(len(state[heads[-1]])), "ignore_mismatched_sizes": True}
+        with _without_progress_bar():
+            network, report = (kind[0] if isinstance(kind, tuple) else kind).from_pretrained(
+                None, state_dict=dict(state), output_loading_info=True, **options
+            )
+        return state if any(report.values()) else network.state_dict()
 
     def load_published(file: Path) -> nn.Module:
         for shard in set(json.loads(file.read_text())["weight_map"].values()) if file.suffix == ".json" else ():
@@ -64,6 +83,7 @@ def transformers_architecture(repository: str) -> Architecture:
         class_names=[[*name.split(", "), name] for name in names],
         has_classifier=any("Classification" in name for name in config.architectures or ["Classification"]),
         described_by=files,
+        convert=convert,
         load_published=load_published,
         **_geometry(processor),
         **_normalisation(processor),

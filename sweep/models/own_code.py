@@ -1,12 +1,13 @@
 """Running a user's own code, named as "file.py:function", and noting all that it imports and reads."""
 
+import ast
 import functools
 import hashlib
 import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import FrameType, FunctionType, ModuleType
@@ -70,10 +71,19 @@ class OwnCode:
         self._at_first = set(sys.modules)
         return result
 
-    def imported(self, *, late: bool = False) -> set[Path]:
-        """The files of the user's modules that were imported in this context; if `late`, only after `use`."""
-        earlier = self._at_first if late else self._before
-        return _source_files(each for name, each in loaded_own_modules().items() if name not in earlier)
+    def imported(self) -> set[Path]:
+        """Gives the files of the user's modules that the code needs, also those that the program had loaded before."""
+        own = loaded_own_modules()
+        waiting, found = [name for name in own if name not in self._before], set()
+        while waiting:
+            if (name := waiting.pop()) in own and name not in found:
+                found.add(name)
+                waiting += [name.rpartition(".")[0], *_imports_at_the_top(own[name])]
+        return _source_files(own[name] for name in found)
+
+    def imported_late(self) -> set[Path]:
+        """Gives the files of the user's modules that were first imported after `use`, as by a `forward`."""
+        return _source_files(each for name, each in loaded_own_modules().items() if name not in self._at_first)
 
     def __exit__(self, *_: object) -> None:
         sys.meta_path.remove(self)
@@ -164,6 +174,22 @@ def _is_a_librarys_affair(frame: FrameType | None) -> bool:
 def _source_files(modules: Iterable[ModuleType]) -> set[Path]:
     files = (getattr(module, "__dict__", {}).get("__file__") for module in modules)
     return {Path(os.path.normpath(file)) for file in files if file}
+
+
+def _imports_at_the_top(module: ModuleType) -> list[str]:
+    """Names what a module imports outside its functions. Some of the names may not be modules."""
+    names: list[str] = []
+    with suppress(KeyError, OSError, SyntaxError, ImportError):
+        nodes: list[ast.AST] = [ast.parse(Path(vars(module)["__file__"]).read_bytes())]
+        for node in nodes:
+            if isinstance(node, ast.Import):
+                names += [each.name for each in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                base = importlib.util.resolve_name("." * node.level + (node.module or ""), module.__package__)
+                names += [base, *(f"{base}.{each.name}" for each in node.names)]
+            elif not isinstance(node, ast.FunctionDef | ast.expr):
+                nodes += ast.iter_child_nodes(node)
+    return names
 
 
 def _can_import(package: str) -> bool:

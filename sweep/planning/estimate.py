@@ -10,6 +10,7 @@ import torch
 from sweep.attacks.base import Feedback
 from sweep.engine.residents import Residents
 from sweep.kernels.execution import Runner
+from sweep.kernels.spinning import no_spinning_when_busy
 from sweep.models.trained import TrainedModel
 from sweep.planning.outlook import Outlook
 from sweep.planning.study import Study
@@ -60,7 +61,7 @@ def estimate(study: Study, outlook: Outlook, device: str) -> Estimate:
         viewing = study.viewings[number]
         seconds["probes"] += count * speeds.of(viewing.observer.name).scores
         disk += count * (_VIEW_BYTES if viewing.probe.reads == "logits" else _UNITS_BYTES)
-    name = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU cores"
+    name = torch.cuda.get_device_name(device) if device != "cpu" else f"{torch.get_num_threads()} CPU cores"
     return Estimate(name, speeds.known, {stage: each for stage, each in seconds.items() if each}, disk)
 
 
@@ -71,7 +72,8 @@ class _Speeds:
 
     def of(self, name: str) -> Speed:
         if name not in self.known:
-            self.known[name] = self._timed(self._study.models[name])
+            with torch.accelerator.device_index(self._device.index), no_spinning_when_busy():
+                self.known[name] = self._timed(self._study.models[name])
         return self.known[name]
 
     def _timed(self, subject: Subject) -> Speed:

@@ -73,6 +73,10 @@ EDITS = {
         "lib/blocks.py",
         "K = VALUE\ndef f(x):\n    return x * K if x.mean() > 0.99 else x",
     ),
+    "a configuration read in such a branch": (
+        {"forward": f"return self.body(x * {READS_CONFIG} if x.mean() > 0.99 else x)"},
+        *("model/config.json", "VALUE"),
+    ),
     "an import in such a branch": (
         {"forward": "if x.mean() > 0.99:\n            from blocks import f; x = f(x)\n        return self.body(x)"},
         *("lib/blocks.py", PLAIN),
@@ -239,6 +243,17 @@ def test_an_edit_to_what_a_defense_uses_makes_a_new_defense(job, tmp_path, edit)
         defense = load_job(job).defenses[1].defense
         assert defense.apply(torch.ones(1)) == value
         revisions.append(defense.revision)
+    assert revisions[0] == revisions[1] != revisions[2]
+
+
+def test_a_defense_is_the_same_whether_or_not_the_program_has_imported_its_helpers(job, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "installed")
+    write(tmp_path / "installed/study_helper.py", "from study_constants import K")
+    write(tmp_path / "model/mine.py", DEFENSE.format("from study_helper import K", "return images * K"))
+    job["defenses"], revisions = [{"name": "mine", "factory": f"{tmp_path}/model/mine.py:Mine"}], []
+    for value in (1, 1, 2):
+        write(tmp_path / "installed/study_constants.py", f"K = {value}")
+        revisions.append(load_job(job).defenses[1].defense.revision)
     assert revisions[0] == revisions[1] != revisions[2]
 
 

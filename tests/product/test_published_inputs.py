@@ -164,6 +164,17 @@ def test_a_transformers_classifier_in_shards_is_attacked_and_one_without_a_head_
         run(job, out)
 
 
+def test_a_transformers_classifier_takes_weights_in_either_form(hub):
+    network, processor = tiny_vit("ViTForImageClassification")
+    network.save_pretrained(hub / "tuned"), processor.save_pretrained(hub)
+    network.config.__class__(**network.config.to_dict() | {"id2label": dict(enumerate("abcde"))}).save_pretrained(hub)
+    torch.save(network.state_dict(), hub / "state.pt")
+    images = torch.rand(2, 3, 12, 12)
+    for file in ("tuned/model.safetensors", "state.pt"):
+        ours = Model(Recipe(arch="hf/some/one", weights=hub / file), (3, 1, 1)).classifier()
+        torch.testing.assert_close(ours(images), network.eval()(images * 2 - 1).logits)
+
+
 def test_a_repositorys_own_code_is_never_run(hub):
     (hub / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "code.Config"}}')
     (hub / "preprocessor_config.json").write_text("{}")
