@@ -6,8 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from sweep.kernels.memory import is_out_of_memory
-
 _WARM_UP_PASSES = 2
 
 log = logging.getLogger(__name__)
@@ -56,15 +54,19 @@ class GraphedForward:
                 # cuDNN picks its algorithms on first use, which must happen outside a capture and on a side stream.
                 for _ in range(_WARM_UP_PASSES):
                     self._network(images)
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
-                    logits = self._network(images)
-            return _Capture(graph, images, logits)
-        except Exception as error:  # Whatever is wrong with the network itself, the eager pass raises again.
-            if None not in self._captures.values() and not is_out_of_memory(error):
+                return self._record(images)
+        finally:
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _record(self, images: torch.Tensor) -> _Capture | None:
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph, pool=self._pool, stream=self._stream):
+                logits = self._network(images)
+        except Exception as error:  # The network has just run without a graph, so it can go on that way.
+            if None not in self._captures.values():
                 log.warning("some batches run without a CUDA graph: %s", str(error).partition("\n")[0][:200])
             # The allocator may count the old pool as being captured into for good.
             self._pool = torch.cuda.graph_pool_handle()
             return None
-        finally:
-            torch.cuda.current_stream().wait_stream(self._stream)
+        return _Capture(graph, images, logits)

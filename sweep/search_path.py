@@ -10,7 +10,14 @@ import sys
 def user_folders() -> list[str]:
     """The working folder and the running script's, which Python and Ray put before the installed libraries."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
-    return [os.path.realpath(os.curdir), *([os.path.dirname(os.path.realpath(script))] if script else [])]
+    return [_resolved(os.curdir), *([os.path.dirname(_resolved(script))] if script else [])]
+
+
+def _resolved(path: str) -> str:
+    try:
+        return os.path.realpath(path)
+    except FileNotFoundError:  # The working folder has been deleted.
+        return path
 
 
 class LibrariesFirst:
@@ -18,8 +25,8 @@ class LibrariesFirst:
 
     def __enter__(self) -> None:
         folders = user_folders()
-        self._moved = [(place, entry) for place, entry in enumerate(sys.path) if os.path.realpath(entry) in folders]
-        sys.path.sort(key=lambda entry: os.path.realpath(entry) in folders)
+        self._moved = [(place, entry) for place, entry in enumerate(sys.path) if _resolved(entry) in folders]
+        sys.path.sort(key=lambda entry: _resolved(entry) in folders)
 
     def __exit__(self, *_: object) -> None:
         moved = [entry for _, entry in self._moved]

@@ -13,6 +13,9 @@ class Place:
     node: str
     device: str  # a GPU, or a share of the cores
 
+    def __str__(self) -> str:
+        return f"{self.device} of {self.node}"
+
 
 @dataclass(frozen=True)
 class Joined:

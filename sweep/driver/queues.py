@@ -45,6 +45,8 @@ class Queue:
 
     def has_work(self, must_leave: MustLeave) -> bool:
         """Whether `take` would give anything to a worker that holds nothing."""
+        if not self._suspects:
+            return bool(self)
         left = sum(self._is_left(task.key, must_leave) for task in islice(self.returned, _MOST_AWAITING))
         return left < min(len(self), _MOST_AWAITING)
 

@@ -256,6 +256,8 @@ class Scheduler:
         for key in seat.held if queue.lane.attack else ():
             queue.served[key] = queue.served.get(key, 0) + reply.seconds / len(seat.held)
         ended = [result for result in reply.done if self._settle(seat, queue, result)]
+        for place, reason in queue.unable.items() if ended else ():
+            self._listener.note(f"{place} cannot load a model that others run: {reason}")
         dropped = [seat.held.pop(key) for key in reply.dropped]
         if reply.cannot_load or reply.cannot_run:
             queue.returned.extend(dropped)
@@ -263,6 +265,8 @@ class Scheduler:
                 queue.fail(reply.error)
             else:
                 queue.unable.setdefault(seat.place, reply.error)
+                for task in dropped:
+                    self._retirement.failed(task.key, seat.place)
         else:
             self._suspect(seat, queue, dropped, reply.error, died=False)
         if queue and queue not in self._queues:
@@ -277,7 +281,7 @@ class Scheduler:
             return self._failed_alone(seat, queue, task, result, died=False)
         queue.finish(result)
         for place in self._retirement.finished(result.key, seat.place):
-            self._listener.note(f"a worker is retired, as it fails what others finish: {place.device} of {place.node}")
+            self._listener.note(f"a worker is retired, as it fails what others finish: {place}")
         return True
 
     def _suspect(self, seat: _Seat, queue: Queue, tasks: list[Task], reason: str, *, died: bool) -> None:

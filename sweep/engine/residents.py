@@ -17,6 +17,7 @@ _CPU_BYTES = 2 * 2**30
 _GPU_SHARE = 0.3  # of the card, for weights
 _COPIES = 3  # the plain module, and the back ends for scores and for gradients
 _LEAST_SHARE = 2**-12
+_WORTH_A_COLLECTION = 2**26  # bytes; a smaller model can wait for Python's own
 
 
 class CannotLoad(Exception):
@@ -30,16 +31,19 @@ class Residents:
         if device.type == "cuda":
             self._budget = torch.cuda.get_device_properties(device).total_memory * _GPU_SHARE
         self._runners: OrderedDict[str, tuple[Runner, int]] = OrderedDict()
+        self._in_use: frozenset[str] = frozenset()
 
     def ids(self) -> frozenset[str]:
         return frozenset(self._runners)
 
     def get(self, names: Sequence[str], pickles: Mapping[str, bytes], shape: Shape) -> list[Runner]:
         """Models that are needed together all stay, even past the budget. A name is made of the model's content."""
-        for name, (runner, _) in self._runners.items():
-            # Captured graphs hold far more of the card than weights do.
-            if name not in names and self._device.type == "cuda":
-                runner.limit_memory(runner.memory_share)
+        # Captured graphs hold far more of the card than weights do.
+        if self._device.type == "cuda" and (idle := self._in_use.intersection(self._runners).difference(names)):
+            for name in idle:
+                self._runners[name][0].limit_memory(self._runners[name][0].memory_share)
+            release_memory()
+        self._in_use = frozenset(names)
         for name in names:
             if name not in self._runners:
                 try:
@@ -76,7 +80,5 @@ class Residents:
     def _make_room(self, size: int, staying: Sequence[str]) -> None:
         for name in [name for name in self._runners if name not in staying]:
             if size + sum(taken for _, taken in self._runners.values()) > self._budget:
-                del self._runners[name]
-                # A collection takes about 0.1 s, which is worth it only where memory is short.
-                if self._device.type == "cuda":
+                if self._runners.pop(name)[1] > _WORTH_A_COLLECTION:
                     release_memory()

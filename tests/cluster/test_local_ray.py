@@ -21,7 +21,8 @@ class Network(Spy):
         super().__init__(convnet())
 
     def forward(self, images):
-        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+        is_a_cells = (images * 255 - (images * 255).round()).abs().max() < 1e-3  # and no sample of the loader's
+        if is_a_cells and ray.is_initialized() and ray.get_runtime_context().get_actor_id():
             try:
                 os.symlink(str(os.getpid()), os.environ["BAD_WORKER"])
             except FileExistsError:

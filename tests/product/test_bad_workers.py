@@ -106,7 +106,7 @@ def test_with_one_worker_of_eight_always_failing_every_cell_finishes(fault):
     assert not pool.run(5000, lanes=4)
     assert 0 < pool.tries[places[0]] < 150
     retired = [note.partition(": ")[2] for note in pool.notes if "retired" in note]
-    assert retired == ([] if fault == "cannot load" else ["GPU 0 of node 0"])
+    assert retired == ["GPU 0 of node 0"]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
