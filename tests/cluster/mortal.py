@@ -1,4 +1,4 @@
-"""`sweep`, sealing after every few commits. With DIE_AT_WRITE=n, it is killed during its n-th write of rows."""
+"""`sweep`, saving and sealing often. With DIE_AT_WRITE=n, it is killed during its n-th write to the store."""
 
 import itertools
 import os
@@ -6,10 +6,12 @@ import signal
 import threading
 
 from sweep.cli import main
+from sweep.driver import scheduler
 from sweep.store import writer
 
 if __name__ == "__main__":
     writer.SEAL_BYTES, writer.COMMIT_SECONDS = 60_000, 0.5
+    scheduler.SNAPSHOT_SECONDS = 0.5
     writes, write = itertools.count(1), writer.Writer.write
 
     def dying(self, path, content):

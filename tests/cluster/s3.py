@@ -2,9 +2,13 @@
 
 import contextlib
 import os
+import select
 import socket
+import socketserver
 import subprocess
 import tempfile
+import threading
+import time
 from unittest import mock
 
 from pyarrow import fs
@@ -36,3 +40,30 @@ def s3_server():
         finally:
             process.kill()
             process.wait()
+
+
+@contextlib.contextmanager
+def outages():
+    """Puts a proxy before the server, and gives a function that makes it drop all connections for some seconds."""
+    host, port = os.environ["AWS_ENDPOINT_URL"].removeprefix("http://").split(":")
+    down_until = [0.0]
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection((host, int(port))) as server, contextlib.suppress(OSError):
+                other = {server: self.request, self.request: server}
+                for end in other:
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                while (data := (ready := select.select(other, [], [])[0][0]).recv(65536)) and time.time() > down_until[
+                    0
+                ]:
+                    other[ready].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as proxy:
+        proxy.daemon_threads = True
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        try:
+            with mock.patch.dict(os.environ, AWS_ENDPOINT_URL=f"http://127.0.0.1:{proxy.server_address[1]}"):
+                yield lambda seconds: down_until.__setitem__(0, time.time() + seconds)
+        finally:
+            proxy.shutdown()

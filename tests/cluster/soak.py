@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import os
 import random
 import subprocess
@@ -23,6 +24,7 @@ from tests.cluster.nodes import ADDRESS, Nodes, working_actors
 from tests.cluster.s3 import s3_server
 from tests.product.jobs import NETS, assert_same_rows, run, toy_images, wait_until, write_job
 
+_ROWS_A_REPEAT = 6 * 21 * 5  # images, attacks, and defenses with none
 _KEYS = {"adversarial_images": ["attack_id"], "clean_images": ["clean_id"], "traces": ["attack_id", "queries"]}
 
 
@@ -36,10 +38,10 @@ def slow_job(folder):
         "images": {"path": str(folder / "input/toys.npz")},
         "models": [{"name": "slow", "factory": f"{folder}/input/nets.py:Slow", "backend": "torch"}],
         "attacks": [
-            {"name": "square", "max_queries": list(range(20, 420, 20)), **hard},
-            {"name": "ea", "max_queries": 4000, **hard},
+            {"name": "square", "max_queries": list(range(5, 105, 5)), **hard},
+            {"name": "ea", "max_queries": 1000, **hard},
         ],
-        "defenses": [{"name": "median"}],
+        "defenses": [{"name": "median"}, {"name": "bit_squeeze", "bits": [2, 4, 6]}],
     }
 
 
@@ -62,8 +64,9 @@ class PlainReader(threading.Thread):
 
 
 class Soak:
-    def __init__(self, folder, out, nodes):
-        self.folder, self.out, self.nodes, self.job = folder, out, nodes, slow_job(folder) | {"repeats": 1}
+    def __init__(self, folder, out, nodes, rows):
+        self.folder, self.out, self.nodes = folder, out, nodes
+        self.job = slow_job(folder) | {"repeats": math.ceil(rows / _ROWS_A_REPEAT)}
         self.driver, self.log = None, (folder / "log").open("a")
 
     def start(self, die_at=0):
@@ -89,12 +92,12 @@ class Soak:
         if kind == "write":
             while True:
                 self.stop()
-                self.start(die_at=luck.randint(1, 20))
+                self.start(die_at=luck.randint(1, 30))
                 if self.driver.wait(200) == -9:
                     return
                 self.job["repeats"] += 1
         wait_until(self.actors)
-        time.sleep(luck.choice([0, 0, 0.3, 1, 2, 12]) * luck.uniform(0.8, 1))
+        time.sleep(luck.choice([0, 0.3, 0.6, 1, 2.5]) * luck.uniform(0.8, 1))
         while not (actors := self.actors()):
             time.sleep(0.05)
         if kind == "driver":
@@ -111,7 +114,7 @@ class Soak:
             self.driver.wait()
 
 
-def soak(kills, seed, *, on_s3):
+def soak(kills, seed, *, on_s3, rows=1):
     luck = random.Random(seed)
     kinds = ["actor", "driver", "write"] if on_s3 else ["actor", "node", "actor", "driver", "write"]
     kinds = [kind for _ in range(kills) for kind in luck.sample(kinds, len(kinds))][:kills]
@@ -120,14 +123,18 @@ def soak(kills, seed, *, on_s3):
         (folder / "slow").touch()
         out = f"{stack.enter_context(s3_server())}/soak" if on_s3 else str(folder / "store")
         nodes = None if on_s3 else Nodes(folder / "input", environment={"SLOW_WHILE_EXISTS": str(folder / "slow")})
-        victim = Soak(folder, out, nodes)
+        victim = Soak(folder, out, nodes, rows)
         if nodes:
             stack.enter_context(nodes).add(), nodes.add()
         stack.callback(victim.stop)
         (reader := PlainReader(out)).start()
         stack.callback(reader.stopped.set)
+        seconds = Counter()
         for kind in kinds:
+            start = time.monotonic()
             victim.kill(kind, luck)
+            seconds[kind] += time.monotonic() - start
+        rows_under_fire = reader.rows
         (folder / "slow").unlink()
         # A cell whose worker was killed three times is an error, which one more run puts right.
         if victim.driver.wait(300):
@@ -139,13 +146,21 @@ def soak(kills, seed, *, on_s3):
         for table, key in _KEYS.items():
             assert scan(store.layout, table).sort(key).collect().equals(scan(calm.layout, table).sort(key).collect())
         assert reader.polls and not reader.faults, reader.faults
-        return {"kills": dict(Counter(kinds)), "rows": len(calm.results.collect()), "polls": reader.polls}
+        assert (total := len(calm.results.collect())) >= rows and not store.layout.listing("damaged")
+        return {
+            "kills": dict(Counter(kinds)),
+            "seconds": {kind: round(each) for kind, each in seconds.items()},
+            "rows": total,
+            "rows by the last kill": rows_under_fire,
+            "polls": reader.polls,
+        }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--rows", type=int, default=10_000, help="at least")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--s3", action="store_true", help="a store on MinIO and Ray on this machine, not a cluster")
     arguments = parser.parse_args()
-    print(soak(arguments.kills, arguments.seed, on_s3=arguments.s3))
+    print(soak(arguments.kills, arguments.seed, on_s3=arguments.s3, rows=arguments.rows))

@@ -49,6 +49,11 @@ def test_a_job_past_the_limit_is_refused(job, out):
         run(job, out)
 
 
+@pytest.mark.parametrize("count", [2**31, 2**63, 10**30])
+def test_a_count_beyond_any_set_takes_every_image(job, out, count):
+    assert run(job | {"images": job["images"] | {"count": count}}, out).computed == 6
+
+
 def test_lists_make_a_grid_and_defaults_follow_eps(job):
     job["attacks"] = [{"name": "bim", "eps": ["4/255", "8/255"], "steps": [2, 5], "target": ["random", 1]}]
     choices = load_job(job).attacks

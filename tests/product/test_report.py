@@ -40,6 +40,7 @@ def test_the_report_is_offline_complete_and_keeps_text_as_text(job, out):
         stems = {file.stem for file in (folder / kind).iterdir()}
         assert {file.name for file in (folder / kind).iterdir()} == {a + b for a in stems for b in suffixes}
     assert re.search("<h3>(.*)</h3>", page)[1] == "Robust accuracy"
+    assert "at most " in page
     assert "clean prediction serves as the label" in page and "merged" in page
     assert r"\textless{}script\textgreater{}\$a\_b\%\&" in (folder / "tables/success.tex").read_text()
 
