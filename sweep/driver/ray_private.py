@@ -7,11 +7,20 @@ from typing import Any
 import ray
 from ray._private import ray_constants, utils
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray.job_config import JobConfig
 
 
-def init_in(folder: str, **options: Any) -> None:
-    """Starts Ray with its sockets and logs in the folder."""
-    ray.init(_temp_dir=folder, **options)
+class _WithoutUserFolders(JobConfig):
+    """Ray adds the working folder and the script's to every worker's path, where they would hide its own imports."""
+
+    def _serialize(self) -> Any:
+        self._py_driver_sys_path.clear()
+        return super()._serialize()
+
+
+def init(folder: str | None = None, **options: Any) -> None:
+    """Calls `ray.init`. A Ray that it starts keeps its sockets and logs in the folder."""
+    ray.init(job_config=_WithoutUserFolders(), **options, **({"_temp_dir": folder} if folder else {}))
 
 
 @contextmanager

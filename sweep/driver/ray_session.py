@@ -40,7 +40,7 @@ def ray_session(address: str | None, cpus: int, gpus: Sequence[int] = ()) -> Ite
 
 def _join(address: str) -> None:
     try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        ray_private.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(f"--address {address}: cannot join the cluster: {error}") from None
 
@@ -57,7 +57,7 @@ def _start_local(stack: ExitStack, cpus: int, gpus: Sequence[int]) -> None:
     }
     # Without SPT_NOENV, a process that Ray renames writes its new name over its environment, and so over the mark.
     with _environment(real | {"HOME": str(home), janitor.MARK: folder, "SPT_NOENV": "1"}):
-        ray_private.init_in(
+        ray_private.init(
             folder,
             address="local",
             num_cpus=cpus,

@@ -7,8 +7,9 @@ import sweep
 
 
 def actor_class(user_folders: list[str], searched: list[str]) -> type:
-    """Ray puts `user_folders` first on each worker's path. Those that the driver has `searched` come last instead.
+    """Workers search only those of the `user_folders` that the driver has `searched`, and search them last.
 
+    In a session that the calling program started, Ray has put them all first.
     The class is local so that it is sent by value: to import it, a worker would first have to find `sweep`.
     """
     root = str(Path(sweep.__file__).parents[1])
@@ -20,7 +21,7 @@ def actor_class(user_folders: list[str], searched: list[str]) -> type:
 
             # The worker's own folder differs from the driver's where a job's `working_dir` was uploaded.
             removed = {*user_folders, os.path.realpath(os.curdir)}
-            last = [entry for entry in sys.path if os.path.realpath(entry) in removed - {*user_folders} | {*searched}]
+            last = searched + [entry for entry in sys.path if os.path.realpath(entry) in removed - {*user_folders}]
             sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) not in removed]
 
             import importlib.machinery

@@ -1,5 +1,6 @@
 """A wheel, an editable install and a bare checkout claim only `sweep`, and no file of a user's hides anything."""
 
+import importlib.util
 import shutil
 import sys
 import zipfile
@@ -13,7 +14,10 @@ from tests.installs.environments import Environment, clone, pip, tracked_files
 from tests.product.jobs import toy_images, write_job
 
 NETWORK = """
-from sweep.testing.nets import convnet
+from torch import nn
+
+def convnet():
+    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(400, 5))
 """
 SCRIPT = """
 import sys
@@ -52,7 +56,9 @@ def installed(request, tmp_path_factory):
 def project(folder, environment, sparing=()):
     """A user's folder, with a small job and a script that fails in the name of every module that there is."""
     libraries = {each.name.removesuffix(".py") for each in environment.packages.iterdir()}
-    for name in filter(str.isidentifier, {*sys.stdlib_module_names, *libraries, "sweep", "analyses"} - {*sparing}):
+    standard = filter(importlib.util.find_spec, sys.stdlib_module_names)
+    names = {*standard, *libraries, "sweep", "analyses"} - {"__future__", *sparing}
+    for name in filter(str.isidentifier, names):
         (folder / f"{name}.py").write_text(f"raise SystemExit('the user\\'s {name}.py was imported')")
     (folder / "model").mkdir()
     (folder / "model/net.py").write_text(NETWORK)
@@ -95,8 +101,11 @@ def test_no_file_in_the_working_folder_hides_anything_from_the_command(installed
 
 
 def test_no_file_beside_a_script_hides_anything_nor_does_a_folder_named_sweep(installed, tmp_path):
-    # Python itself gives a script's `import sweep` a sweep.py that lies beside it.
-    (project(tmp_path, installed, sparing=["sweep"]) / "sweep").mkdir()
+    # Python itself gives a script's `import sweep` a sweep.py that lies beside it, and puts any file before a
+    # namespace package, wherever that is on the path.
+    folders = [each for each in installed.packages.iterdir() if each.is_dir()]
+    namespaces = [each.name for each in folders if not (each / "__init__.py").exists()]
+    (project(tmp_path, installed, sparing=["sweep", *namespaces]) / "sweep").mkdir()
     (tmp_path / "study.py").write_text(SCRIPT)
     installed.run(installed.python, "study.py", cwd=tmp_path)
     assert_finished(tmp_path / "out")

@@ -65,7 +65,7 @@ def test_rays_private_names_are_in_one_file_and_nothing_is_mocked():
 
 
 def test_rays_private_names_still_do_what_they_are_used_for(monkeypatch):
-    """tests/cluster/test_local_ray.py checks the token, and test_on_ray.py the folder."""
+    """tests/cluster/test_local_ray.py checks the token, test_on_ray.py the folder, and tests/installs the path."""
     from ray._private import services
 
     monkeypatch.setattr(services, "node_ip_address_from_perspective", lambda *_: "a routable address")
