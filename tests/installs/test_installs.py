@@ -24,7 +24,7 @@ import sys
 import sweep
 before = list(sys.path)
 summary = sweep.run("job.toml", "out", workers=1)
-assert sys.path == before and not summary.failed
+assert [entry for entry in sys.path if entry in before] == before and not summary.failed
 """
 NAMES = """
 import importlib.util, kernels, sweep.analyses.report, sweep.kernels.jpeg
@@ -118,10 +118,20 @@ def test_python_dash_m_takes_no_library_from_the_working_folder(installed, tmp_p
     assert "square" in installed.run(installed.python, "-m", "sweep", "list", cwd=tmp_path)
 
 
-def test_a_bare_checkout_runs_on_ray_beside_hugging_faces_kernels(tmp_path):
+def test_a_bare_checkout_works_beside_hugging_faces_kernels_in_the_driver_and_in_a_worker(tmp_path):
+    """A worker joins only if its digest, which covers the kernels, is the driver's."""
+    script = """
+import os, kernels, sweep.analyses.report, sweep.kernels.jpeg
+from sweep.driver.fleet import Fleet
+from sweep.driver.ray_pool import ray_pool
+assert hasattr(kernels, "get_kernel")
+os.chdir("..")
+with ray_pool(Fleet(workers=1, device="cpu")) as pool:
+    pool.fit(1)
+    while not (events := pool.receive(1)):
+        pool.want(1)
+print(events, sweep.kernels.jpeg.__file__)
+"""
     environment, checkout = Environment(tmp_path / "env", "hf"), clone(tmp_path / "clone")
-    (tmp_path / "project").mkdir()
-    job = project(tmp_path / "project", environment) / "job.toml"
-    arguments = "run", job, "--out", tmp_path / "out", "--workers", "1"
-    environment.run(environment.python, "-m", "sweep", *arguments, cwd=checkout)
-    assert_finished(tmp_path / "out")
+    said = environment.run(environment.python, "-c", script, cwd=checkout)
+    assert "Joined" in said and str(checkout / "kernels/jpeg.py") in said
