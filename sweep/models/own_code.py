@@ -141,11 +141,10 @@ def watching_reads(files: set[Path]) -> Iterator[None]:
         yield
     finally:
         read, written = _watchers.pop()
-        if read := read - written:
-            libraries = _source_files(
-                each for name, each in list(sys.modules.items()) if name.partition(".")[0] in KNOWN_LIBRARIES
-            )
-            files |= {file for file in read - libraries if file.is_file()}
+        # A library that is installed from a checkout reads its own source as it is imported.
+        loaded = list(sys.modules.items()) if read else []
+        libraries = {file_of(module) for name, module in loaded if name.partition(".")[0] in KNOWN_LIBRARIES}
+        files |= {file for file in read - written if str(file) not in libraries and file.is_file()}
 
 
 @functools.cache
