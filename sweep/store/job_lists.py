@@ -37,6 +37,11 @@ class JobList:
         except pl.exceptions.PolarsError:
             raise self.layout.damaged(self.file) from None
 
+    @cached_property
+    def lazy_cells(self) -> pl.LazyFrame:
+        """Only the columns that a query needs are decoded, unless decoding is the one check that there is."""
+        return pl.scan_parquet(self._content) if checksums.is_intact(self._content) else self.cells().lazy()
+
 
 def every_list(layout: Layout, but: Collection[str] = ()) -> list[JobList]:
     """Reads the lists of cells other than the files in `but`, and raises if one is missing."""

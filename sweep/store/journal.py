@@ -33,8 +33,11 @@ def read(layout: Layout, entry: str, tables: Iterable[str]) -> dict[str, pl.Data
             stream = file.read([table], use_threads=False)[table][0].as_py()
             parquet_files.require(pieces is None or pieces[table] == zlib.crc32(stream))
             try:
-                rows[table] = pl.concat([frame(table), pl.read_ipc_stream(io.BytesIO(stream))], how="diagonal")
-            except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+                if pieces is None:  # Format 1 has no checksum, so the stream itself is checked.
+                    pa.ipc.open_stream(stream).read_all().validate(full=True)
+                own = pl.read_ipc_stream(io.BytesIO(stream))
+                rows[table] = pl.concat([frame(table), own], how="diagonal").select(frame(table).columns)
+            except (pa.ArrowException, UnicodeError, *parquet_files.DECODING_ERRORS):
                 raise layout.damaged(entry) from None
     return rows
 

@@ -12,9 +12,10 @@ from sweep.store import checksums, journal, parquet_files
 from sweep.store.contents import Contents
 from sweep.store.job_lists import JobList
 from sweep.store.layout import CONTENTS, MARKER, NAMES_IN, Damaged, Layout, for_each, version_of
-from sweep.store.parts import PARTS_AT_ONCE, encode_part, scan, scan_parts
+from sweep.store.parquet_files import DECODING_ERRORS
+from sweep.store.parts import PARTS_AT_ONCE, encode_part, scan, scan_parts, scan_sources
 from sweep.store.stored_images import ids_in_part, image_ids
-from sweep.store.tables import FORMAT_VERSION, IMAGE_TABLES, TABLES
+from sweep.store.tables import FORMAT_VERSION, IMAGE_TABLES, JOB_PROBES, TABLES
 from sweep.store.writer import Writer
 
 # A row that holds an attack's own facts. The attack's other rows judge its image under a defense.
@@ -84,14 +85,23 @@ def _checksum_to_adopt(layout: Layout, file: str) -> int | None:
     """Gives the checksum of a file from format 1, if it can be read."""
     if checksums.has_checksum(content := layout.read(file) or b""):
         return None
+    folder = file.partition("/")[0]
+    if folder not in ("weights", "snapshots") and not parquet_files.decodes(content):
+        return None
     try:
-        if file.startswith("weights/"):
+        if folder == "weights":
             safetensors.deserialize(content)
-        elif not file.startswith("snapshots/") and not parquet_files.decodes(content):
-            return None
-        elif file.startswith("journal/") and layout.format() == 1:
+        elif folder == "journal":
             journal.read(layout, file, TABLES)
-    except (safetensors.SafetensorError, Damaged):
+        elif folder in TABLES:
+            scan_sources(folder, [content]).collect()
+        elif file.endswith(".probes"):
+            pl.read_parquet(content, columns=list(JOB_PROBES))
+        elif folder == "jobs":
+            pl.read_parquet(content, columns=["task_id"])
+            if layout.job(json.loads(pl.read_parquet_metadata(content)["job"])["name"]) != file:
+                return None
+    except (safetensors.SafetensorError, Damaged, *DECODING_ERRORS, KeyError, ValueError):
         return None
     return zlib.crc32(content)
 

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweep.store import checksums
 from sweep.store.layout import Damaged, Layout
+
+DECODING_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError  # of Polars, on damaged bytes
 
 
 def encode(table: pa.Table, pieces: Mapping[str, int], row_group_size: int | None = None, **options: Any) -> bytes:

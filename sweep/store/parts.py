@@ -27,8 +27,12 @@ def scan_parts(layout: Layout, table: str, parts: Mapping[str, fs.FileInfo]) -> 
         # Images are too many to stay in memory.
         return _source(layout, part) if table in IMAGE_TABLES else layout.remembered(part, parts[part], _source)
 
+    return scan_sources(table, for_each(source, list(parts), PARTS_AT_ONCE))
+
+
+def scan_sources(table: str, sources: list[str | bytes]) -> pl.LazyFrame:
     return pl.scan_parquet(
-        for_each(source, list(parts), PARTS_AT_ONCE),  # type: ignore[arg-type]
+        sources,  # type: ignore[arg-type]
         glob=False,
         hive_partitioning=False,
         schema=TABLES[table],

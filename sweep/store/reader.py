@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,8 @@ class Store:
     @property
     def cells(self) -> pl.LazyFrame:
         """What the jobs ask for, done or not. A cell is listed once for each job and goal that asks for it."""
-        return self._cells.lazy()
+        listed = [self._lists[name].lazy_cells.with_columns(job=pl.lit(name)) for name in self.jobs]
+        return pl.concat([pl.LazyFrame(schema={**JOB_CELLS, "job": pl.String}), *listed], how="diagonal")
 
     @property
     def results(self) -> pl.LazyFrame:
@@ -180,11 +180,6 @@ class Store:
     def _noted(self, table: str) -> pl.LazyFrame:
         rows = [{"job": name, **row} for name, notes in self.jobs.items() for row in notes.get(table, ())]
         return pl.LazyFrame(rows, schema={"job": pl.String, **JOB_NOTES[table]})
-
-    @cached_property
-    def _cells(self) -> pl.DataFrame:
-        listed = [self._lists[name].cells().with_columns(job=pl.lit(name)) for name in self.jobs]
-        return pl.concat([pl.DataFrame(schema={**JOB_CELLS, "job": pl.String}), *listed], how="diagonal")
 
     @staticmethod
     def _only(found: Iterator[tuple[str, np.ndarray]], what: str) -> np.ndarray:

@@ -76,14 +76,15 @@ print(len(sweep.open({out!r}).all_results.collect()))
 
 
 def test_a_short_outage_is_waited_out(bucket):
-    with outages() as fail_for, open_for_writing(out := f"{bucket}/outage")[0] as writer:
-        writer.add({"results": [{"task_id": "kept"}]})
-        for action in (writer.flush, lambda: sweep.open(out).all_results.collect()):
+    # Arrow makes a client without letting go of the interpreter, which the proxy needs; so none is made meanwhile.
+    with outages() as fail_for:
+        with open_for_writing(out := f"{bucket}/outage")[0] as writer:
+            writer.add({"results": [{"task_id": "kept"}]})
             start = time.time()
             fail_for(1.5)
-            rows = action()
-            assert time.time() > start + 1.5
-    assert rows["task_id"].to_list() == ["kept"]
+        store = sweep.open(out)
+        fail_for(1.5)
+        assert store.all_results.collect()["task_id"].to_list() == ["kept"] and time.time() > start + 3
 
 
 @pytest.mark.parametrize("frozen_before", ["_put", "move"])

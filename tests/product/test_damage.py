@@ -26,6 +26,7 @@ from sweep.store.stored_images import read_images
 from sweep.store.tables import IMAGE_TABLES, TABLES
 from sweep.store.writer import Writer
 from tests.product.jobs import NETS, labels_by, run, toy_images, write_job
+from tests.product.test_store_faults import unpacked
 
 HISTORY = ("runs", "errors", "former_cells")  # which no run can compute again
 KINDS = [
@@ -180,6 +181,17 @@ def test_a_damaged_snapshot_is_not_resumed_from(out):
         harm(out / "snapshots" / key, luck)
     with open_for_writing(out)[0] as writer:
         assert {key: writer.saved_snapshot(key) for key in snapshots} == snapshots | dict.fromkeys(harmed)
+
+
+@pytest.mark.parametrize("kind", ["results/*", "adversarial_images/*", "journal/*", "jobs/*"])
+def test_a_damaged_store_of_format_1_can_be_written_to_again(tmp_path, kind):
+    luck = random.Random(kind)
+    for number in range(2):
+        out = unpacked("format-1", tmp_path / str(number))
+        harm(max(out.glob(kind)), luck)
+        with open_for_writing(out)[0] as writer:
+            stored = scan(writer.layout, "results").filter(status="ok").collect()["attack_id"]
+            assert sorted(dict(read_images(writer.layout, "adversarial_images", stored))) == sorted(stored)
 
 
 if __name__ == "__main__":
