@@ -21,8 +21,7 @@ class Network(Spy):
         super().__init__(convnet())
 
     def forward(self, images):
-        is_a_cells = (images * 255 - (images * 255).round()).abs().max() < 1e-3  # and no sample of the loader's
-        if is_a_cells and ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
             try:
                 os.symlink(str(os.getpid()), os.environ["BAD_WORKER"])
             except FileExistsError:
@@ -37,7 +36,7 @@ class Network(Spy):
 """
 
 
-@pytest.mark.parametrize(("fault", "note"), [("plain", "a worker is retired"), ("sticky", "has stopped working")])
+@pytest.mark.parametrize(("fault", "note"), [("plain", "others run"), ("sticky", "has stopped working")])
 def test_a_bad_actor_fails_no_cell(job, out, tmp_path, fault, note):
     (tmp_path / "net.py").write_text(BAD_WORKER)
     np.savez(job["images"]["path"], images=toy_images(60))
