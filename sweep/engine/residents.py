@@ -79,6 +79,7 @@ class Residents:
 
     def _make_room(self, size: int, staying: Sequence[str]) -> None:
         for name in [name for name in self._runners if name not in staying]:
-            if size + sum(taken for _, taken in self._runners.values()) > self._budget:
-                if self._runners.pop(name)[1] > _WORTH_A_COLLECTION:
-                    release_memory()
+            if size + sum(taken for _, taken in self._runners.values()) <= self._budget:
+                break
+            if self._runners.pop(name)[1] > _WORTH_A_COLLECTION:
+                release_memory()
