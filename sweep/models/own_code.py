@@ -178,8 +178,8 @@ def _source_files(modules: Iterable[ModuleType]) -> set[Path]:
 def _imports_at_the_top(module: ModuleType) -> list[str]:
     """Names what a module imports outside its functions. Some of the names may not be modules."""
     names: list[str] = []
-    with suppress(KeyError, OSError, SyntaxError, ImportError):
-        nodes: list[ast.AST] = [ast.parse(Path(vars(module)["__file__"]).read_bytes())]
+    with suppress(OSError, SyntaxError, ImportError):  # A namespace package has only a folder.
+        nodes: list[ast.AST] = [ast.parse(Path(str(file_of(module))).read_bytes())]
         for node in nodes:
             if isinstance(node, ast.Import):
                 names += [each.name for each in node.names]
