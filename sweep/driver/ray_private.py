@@ -20,7 +20,9 @@ class _WithoutUserFolders(JobConfig):
 
 def init(folder: str | None = None, **options: Any) -> None:
     """Calls `ray.init`. A Ray that it starts keeps its sockets and logs in the folder."""
-    ray.init(job_config=_WithoutUserFolders(), **options, **({"_temp_dir": folder} if folder else {}))
+    if folder:
+        options["_temp_dir"] = folder
+    ray.init(job_config=_WithoutUserFolders(), **options)
 
 
 @contextmanager
