@@ -130,8 +130,10 @@ def soak(kills, seed, *, on_s3, rows=1):
         (reader := PlainReader(out)).start()
         stack.callback(reader.stopped.set)
         seconds = Counter()
-        for kind in kinds:
-            start = time.monotonic()
+        for number, kind in enumerate(kinds):
+            start, due = time.monotonic(), int(0.9 * rows * number / kills)
+            # The kills are spread over the rows, or the sweep would do most of its work after the last one.
+            wait_until(lambda due=due: reader.rows >= due or (victim.actors() and reader.rows >= due), 300)
             victim.kill(kind, luck)
             seconds[kind] += time.monotonic() - start
         rows_under_fire = reader.rows
