@@ -14,8 +14,9 @@ import torchvision
 from benchmarks.stopwatch import HARD, peer_rate
 from sweep.attacks import ATTACKS
 from sweep.attacks.base import Feedback
+from sweep.attacks.goals import Goal
 from sweep.engine.batcher import Batcher
-from sweep.engine.messages import AttackTask, Goal
+from sweep.engine.messages import AttackTask
 from sweep.kernels.execution import Runner
 from sweep.models.cifar_resnet import small_resnet
 
@@ -37,7 +38,7 @@ def measure(only: str) -> Iterator[tuple[Any, ...]]:
         )
         runner = Runner(_calibrated(build(), side), (torch.from_numpy(images[0]) / 255).to(device))
         for name in (name for name in ATTACKS if only in f"{model} {name}"):
-            batcher = Batcher(ATTACKS[name](), runner)
+            batcher = Batcher(ATTACKS[name], runner)
             batcher.waiting.extend(_endless_tasks(name, runner, images, batcher.capacity))
             batcher.run(_SECONDS)
             backend, before, start = batcher.oracle.backend, batcher.oracle.queries, time.perf_counter()
@@ -55,7 +56,7 @@ def measure(only: str) -> Iterator[tuple[Any, ...]]:
                 model,
                 name,
                 backend.name,
-                len(batcher.tasks),
+                len(batcher.running),
                 f"{rate:,.0f}",
                 f"{bare:,.0f}",
                 f"{rate / bare:.0%}",

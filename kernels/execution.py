@@ -162,6 +162,11 @@ class Runner:
                 )
         return logits, gradient
 
+    def fast_backends(self) -> list[Backend]:
+        """Lists those that have been built."""
+        built = [vars(self)[name] for name in ("scores", "gradients") if name in vars(self)]
+        return [backend for backend in built if backend.name != PLAIN]
+
     def require(self, backend: Backend, agrees: bool) -> None:
         """Falls back unless the back end agreed with the plain module."""
         if not agrees:

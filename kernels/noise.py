@@ -3,14 +3,16 @@
 The same key gives the same values on any device and in any batch, so an attack can store keys instead of noise.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from sweep.kernels.draws import GOLDEN_RATIO, MIXING_ROUNDS
-from sweep.kernels.transfer import beside, per_image
+from sweep.kernels.transfer import beside
 
 _EVERY_BYTE = 0x0101010101010101
 
@@ -36,10 +38,9 @@ def random_uniform(keys: np.ndarray, shape: Sequence[int], like: torch.Tensor) -
     return random_shorts(keys, shape, like).float().add_(2**15).div_(2**16 - 1)
 
 
-def random_start(clean: torch.Tensor, keys: np.ndarray, bound: np.ndarray) -> torch.Tensor:
-    """Gives floats in 0..255: the images plus uniform noise within each one's bound, rounded to whole levels."""
-    noise = random_uniform(keys, clean.shape[1:], clean).mul_(2).sub_(1).mul_(per_image(clean, bound))
-    return noise.round_().add_(clean).clamp_(0, 255)
+def random_normal(keys: np.ndarray, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    """Gives standard Gaussians, at 16 bits of resolution."""
+    return random_shorts(keys, shape, like).float().add_(0.5).div_(2**15).erfinv_().mul_(math.sqrt(2))
 
 
 def random_signs(keys: np.ndarray, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
@@ -50,6 +51,19 @@ def random_signs(keys: np.ndarray, shape: Sequence[int], like: torch.Tensor) -> 
     # Each byte becomes 0x01 or 0xFF.
     signs = bits.mul_(0xFE).bitwise_or_(_EVERY_BYTE).view(torch.int8)
     return signs.flatten(1)[:, :size].float().unflatten(1, shape)
+
+
+def upsampled(images: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """Resizes coarse noise bilinearly. One axis at a time is several times faster on the CPU than both at once."""
+    if images.shape[1:] == shape:
+        return images
+    wide = functional.interpolate(images.flatten(1, 2), shape[2], mode="linear").unflatten(1, images.shape[1:3])
+    return _stretching(images.shape[2], shape[1], images.device) @ wide
+
+
+@functools.cache
+def _stretching(short: int, long: int, device: torch.device) -> torch.Tensor:
+    return functional.interpolate(torch.eye(short, device=device)[None], long, mode="linear")[0].T.contiguous()
 
 
 def norms(noise: torch.Tensor) -> torch.Tensor:

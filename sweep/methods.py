@@ -1,32 +1,20 @@
-"""What users' own attacks, defenses and probes are made from."""
+"""Everything that users' own attacks, defenses and probes are made from."""
 
-from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback, FloatAttack
-from sweep.attacks.limits import BlackBoxSettings, BoundedSettings
+# ruff: noqa: F401
+from sweep.attacks import ATTACKS
+from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback, FloatAttack, Stop
+from sweep.attacks.ensemble import Ensemble, Stage, StageResult
+from sweep.attacks.generators import Cell, Checkpoint, GeneratorAttack, Query, Saved
+from sweep.attacks.goals import Goal, Goals, log_odds, margin
+from sweep.attacks.label_only import LabelOnlyAttack, bisect, find_start
+from sweep.attacks.rows import Rows
+from sweep.attacks.settings import AttackSettings, BlackBoxSettings, BoundedSettings
 from sweep.attacks.simple import Answer, SimpleAttack
-from sweep.attacks.walk import LabelOnlyAttack
+from sweep.attacks.threat import Threat
 from sweep.defenses.base import Defense
-from sweep.engine.rows import Rows
+from sweep.kernels.noise import random_normal, random_signs, random_uniform
 from sweep.kernels.transfer import beside, per_image, take
 from sweep.probes.simple import SimpleProbe
 from sweep.settings import setting
 
-__all__ = [
-    "Answer",
-    "Answers",
-    "Ask",
-    "Attack",
-    "BlackBoxSettings",
-    "BoundedSettings",
-    "Cells",
-    "Defense",
-    "Feedback",
-    "FloatAttack",
-    "LabelOnlyAttack",
-    "Rows",
-    "SimpleAttack",
-    "SimpleProbe",
-    "beside",
-    "per_image",
-    "setting",
-    "take",
-]
+__all__ = [name for name in dir() if not name.startswith("_")]

@@ -6,8 +6,8 @@ import typing
 from pathlib import Path
 from typing import Any
 
-from sweep.attacks.base import Attack
-from sweep.attacks.simple import SimpleAttack, batched
+from sweep.attacks.base import Attack, AttackKind
+from sweep.attacks.simple import SimpleAttack
 from sweep.defenses.base import Defense
 from sweep.errors import InputError
 from sweep.models.contents import Contents
@@ -15,7 +15,11 @@ from sweep.models.own_code import OwnCode, digest_of_files
 from sweep.probes.simple import SimpleProbe
 from sweep.settings import Settings
 
-BASES: dict[str, tuple[type, ...]] = {"attack": (SimpleAttack, Attack), "defense": (Defense,), "probe": (SimpleProbe,)}
+BASES: dict[str, tuple[type, ...]] = {
+    "attack": (SimpleAttack, AttackKind),
+    "defense": (Defense,),
+    "probe": (SimpleProbe,),
+}
 
 
 def load_method(kind: str, file: Path, symbol: str, name: str) -> Any:
@@ -25,7 +29,7 @@ def load_method(kind: str, file: Path, symbol: str, name: str) -> Any:
         if inspect.isabstract(found):
             raise InputError(f"{symbol} must define {', '.join(sorted(vars(found)['__abstractmethods__']))}")
         _declare_settings(found.settings if issubclass(found, Attack) else found)
-        return batched(found) if issubclass(found, SimpleAttack) else found
+        return found
 
     with OwnCode(file, symbol) as code:
         method = code.use(prepared)

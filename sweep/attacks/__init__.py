@@ -1,4 +1,6 @@
-from sweep.attacks.base import Attack
+"""The attacks, and the forms that they are written in: batched (`base`), as a generator, or as an ensemble."""
+
+from sweep.attacks.base import AttackKind
 from sweep.attacks.bim import Bim
 from sweep.attacks.boundary import Boundary
 from sweep.attacks.ea import Ea
@@ -8,6 +10,6 @@ from sweep.attacks.pgd import Pgd
 from sweep.attacks.simba import Simba
 from sweep.attacks.square import Square
 
-ATTACKS: dict[str, type[Attack]] = {
+ATTACKS: dict[str, type[AttackKind]] = {
     attack.name: attack for attack in (Ea, Bim, Pgd, Simba, HopSkipJump, Boundary, Mga, Square)
 }

@@ -1,7 +1,8 @@
-"""The ask-and-tell interface. An attack never calls a model: it asks for images to be scored and is told the answers.
+"""The batched form of an attack, which the engine runs: it asks for images to be scored, and is told the answers.
 
-The engine owns budgets, bounds, traces, snapshots and verdicts. An attack is only its algorithm, written for many cells
-at once: everything that it remembers lives in its `Rows` state, and all of its randomness comes from `cells.draws()`.
+An attack never calls a model, and the engine owns budgets, bounds, traces, snapshots and verdicts. In this form it is
+written for many cells at once: all that it remembers is in its `Rows` state, and all its randomness comes from
+`cells.draws()`. `square.py` is a short example. Attacks with phases are easier to write as in `generators.py`.
 """
 
 from abc import ABC, abstractmethod
@@ -13,13 +14,15 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 import torch
 
-from sweep.attacks.limits import AttackSettings
-from sweep.engine.rows import Rows
+from sweep.attacks.goals import NO_RIVAL, Goals, log_odds
+from sweep.attacks.rows import Rows
+from sweep.attacks.settings import AttackSettings
+from sweep.attacks.threat import Threat
 from sweep.kernels.draws import Draws
 
 
 class Feedback(Enum):
-    """The threat model: what an attack is told."""
+    """The most that an attack is told about an image."""
 
     LABELS = "labels"
     SCORES = "scores"
@@ -27,7 +30,7 @@ class Feedback(Enum):
 
 
 class Stop(IntEnum):
-    """In lower case, a row's `stop_reason`."""
+    """Why a cell ended. In lower case, this is a row's `stop_reason`."""
 
     NOT_YET = 0
     ERROR = 1
@@ -43,13 +46,14 @@ class Cells(Rows):
     """What an attack may read about its running cells. The engine keeps the counts."""
 
     clean: torch.Tensor  # uint8 [cells, C, H, W]
-    bound: np.ndarray  # eps in 8-bit levels
+    threat: Threat
+    goals: Goals
     seed: np.ndarray
     rounds: np.ndarray  # asks answered so far
     steps: np.ndarray  # of those, the ones that completed an iteration
     queries: np.ndarray
     allowance: np.ndarray  # queries that the attack may still make
-    # For a label-only attack: an image that should meet the goal, where `has_start`.
+    # An image to begin at, where `has_start`. For a label-only attack it should meet the goal.
     start: torch.Tensor | None = None
     has_start: np.ndarray | None = None
 
@@ -60,48 +64,69 @@ class Cells(Rows):
     def shape(self) -> torch.Size:
         return self.clean.shape[1:]
 
+    @property
+    def bound(self) -> np.ndarray:
+        """The most 8-bit levels that a value may move."""
+        return np.minimum(self.threat.radius, 255).astype(np.int64)
+
     def draws(self) -> Draws:
         return Draws(self.seed, self.rounds)
 
 
 @dataclass
 class Answers(Rows):
-    """One entry per image asked. Images past a cell's budget are not scored: they get the worst answer."""
+    """What an attack is told of each image. A label-only attack gets `met` alone.
+
+    Images past a cell's budget are not scored: they get the worst answer.
+    """
 
     met: np.ndarray  # the goal holds, by a safe margin
-    # Both are higher nearer the goal, and are withheld from label-only attacks. `score` is in log-odds. `margin` is the
-    # best wrong logit's lead over the label's where any wrong class will do, and is `score` otherwise.
-    score: np.ndarray | None = None
-    margin: np.ndarray | None = None
-    gradient: torch.Tensor | None = None  # of `score`, from a white-box model or from the surrogates
-    steepness: np.ndarray | None = None  # its L∞
+    score: np.ndarray | None = None  # the log-odds of the goal
+    margin: np.ndarray | None = None  # the best wrong logit's lead if any wrong class will do, and else `score`
+    loss: np.ndarray | None = None  # the value of the loss that the ask named
+    logits: torch.Tensor | None = None
+    gradient: torch.Tensor | None = None  # of that loss, from a white-box model or from the surrogates
+    grad_linf: np.ndarray | None = None
+
+
+_ASK_DEFAULTS = {"of_surrogates": False, "without_gradient": False, "loss": log_odds, "rival": NO_RIVAL}
 
 
 @dataclass(frozen=True)
 class Ask:
-    """Images to be scored. They are made a few at a time, so an ask can be far larger than memory."""
+    """The images that the cells want scored in one round. They are made a few at a time, so they can outgrow memory."""
 
     owner: np.ndarray  # each image's cell; a cell's budget goes to its images in the order given
-    images: Callable[[np.ndarray], torch.Tensor]  # ascending positions in `owner` to [0, 1] floats
+    images: Callable[[np.ndarray], torch.Tensor]  # from ascending positions in `owner` to [0, 1] floats
     memo: Any = None  # for `tell`
-    of_surrogates: np.ndarray | None = None  # images that want only the surrogates' gradient, and are not queries
+    # Each of these is one value for all images, or an array with one for each.
+    of_surrogates: Any = False  # it wants only the surrogates' gradient, which is no query
+    without_gradient: Any = False  # a white-box attack wants only its scores, which are far cheaper
+    loss: Any = log_odds
+    rival: Any = NO_RIVAL  # the class that the loss compares with
+
+    def each(self, name: str) -> np.ndarray:
+        """Gives one of those four with a value for each image."""
+        value = getattr(self, name)
+        return value if isinstance(value, np.ndarray) else np.full(len(self.owner), value)
 
     @classmethod
     def join(cls, *asks: "Ask") -> "Ask":
-        """One ask for cells in different phases. `parts` takes it apart again."""
+        """Makes one ask of several. `parts` takes it apart again."""
         starts = np.cumsum([0, *(len(ask.owner) for ask in asks)])
 
         def images(rows: np.ndarray) -> torch.Tensor:
             cuts = np.searchsorted(rows, starts)
-            made = [
-                ask.images(rows[first:last] - start)
-                for ask, start, first, last in zip(asks, starts, cuts, cuts[1:], strict=False)
-                if first < last
-            ]
+            parts = np.flatnonzero(np.diff(cuts)).tolist()
+            made = [asks[at].images(rows[cuts[at] : cuts[at + 1]] - starts[at]) for at in parts]
             return made[0] if len(made) == 1 else torch.cat(made)
 
-        flags = [np.zeros(len(ask.owner), bool) if ask.of_surrogates is None else ask.of_surrogates for ask in asks]
-        return cls(np.concatenate([ask.owner for ask in asks]), images, asks, np.concatenate(flags))
+        options = {
+            name: np.concatenate([ask.each(name) for ask in asks])
+            for name, default in _ASK_DEFAULTS.items()
+            if any(getattr(ask, name) is not default for ask in asks)
+        }
+        return cls(np.concatenate([np.zeros(0, dtype=np.int64), *(ask.owner for ask in asks)]), images, asks, **options)
 
     def parts(self, answers: Answers) -> Iterator[tuple["Ask", Answers]]:
         start = 0
@@ -110,12 +135,8 @@ class Ask:
             start += len(ask.owner)
 
 
-S = TypeVar("S", bound=AttackSettings)
-State = TypeVar("State", bound=Rows)
-
-
-class Attack(ABC, Generic[S, State]):
-    """By default an attack asks about 8-bit images, and its result is the best of them."""
+class AttackKind:
+    """What a job and the engine know of an attack, in whichever form it is written."""
 
     name: ClassVar[str]
     revision: ClassVar[int | str]  # part of every cell's id: raise it when results change
@@ -123,14 +144,33 @@ class Attack(ABC, Generic[S, State]):
     feedback: ClassVar[Feedback]
     width: ClassVar[int] = 1  # images that a cell typically asks for at once
     stops_at_goal: ClassVar[bool] = True
+    asks_8_bit_images: ClassVar[bool] = True  # if not, an image counts as a success only once it is rounded
+    takes_a_start: ClassVar[bool] = False
+
+    @classmethod
+    def batched(cls) -> "Attack":
+        """Gives the form that the engine runs."""
+        raise NotImplementedError
+
+
+S = TypeVar("S", bound=AttackSettings)
+State = TypeVar("State", bound=Rows)
+
+
+class Attack(AttackKind, ABC, Generic[S, State]):
+    """An attack on many cells at once. Unless it has an `iterate`, its result is the best image that it asked about."""
+
+    @classmethod
+    def batched(cls) -> "Attack":
+        return cls()
 
     @abstractmethod
     def start(self, cells: Cells, settings: Sequence[S]) -> State:
-        """The state of new cells."""
+        """Gives the state of new cells."""
 
     @abstractmethod
     def ask(self, cells: Cells, state: State) -> Ask:
-        """Must leave `state` as it is, so that a snapshot is valid while the answers are being computed."""
+        """Names the next images. It must leave `state` as it is, so that a snapshot is valid while they are scored."""
 
     @abstractmethod
     def tell(self, cells: Cells, state: State, ask: Ask, answers: Answers) -> np.ndarray | bool:
@@ -140,24 +180,28 @@ class Attack(ABC, Generic[S, State]):
         """
 
     def stop(self, state: State) -> np.ndarray | Stop:
-        """For an attack that can end before its budget without meeting the goal."""
+        """Says which cells end before their budget without meeting the goal."""
         return Stop.NOT_YET
 
     def iterate(self, state: State, rows: np.ndarray) -> torch.Tensor | None:
-        """The current images in 0..255 levels, for an attack whose result is not the best image that it asked about."""
+        """Gives the current images in 0..255 levels, if the result is to be the last of those."""
         return None
 
     def stays_on_levels(self, state: State) -> np.ndarray | bool:
-        """Says which cells' iterates always have 8 bits, which spares the engine from checking them rounded."""
+        """Says which cells ask about 8-bit images after all, which spares the engine from checking them rounded."""
         return False
+
+    def findings(self, state: State, row: int) -> dict[str, np.ndarray]:
+        """Gives what a cell has learnt, for an ensemble that runs this attack as one of its stages."""
+        return {}
 
 
 class FloatAttack(Attack[S, State]):
-    """Asks about images between the 8-bit levels. The engine looks for an 8-bit success along its `iterate`."""
+    """An attack that minimises its distance on floats. The engine looks for an 8-bit success along its `iterate`."""
 
     @abstractmethod
     def iterate(self, state: State, rows: np.ndarray) -> torch.Tensor: ...
 
     @abstractmethod
     def distance(self, state: State) -> np.ndarray:
-        """How far each iterate is from its clean image, in the attack's own measure; infinite if it misses the goal."""
+        """Says how far each iterate is from its clean image; infinitely far if it misses the goal."""

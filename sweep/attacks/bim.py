@@ -13,11 +13,10 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
-from sweep.attacks.limits import BoundedSettings
-from sweep.engine.rows import Rows
+from sweep.attacks.rows import Rows
+from sweep.attacks.settings import BoundedSettings
 from sweep.errors import InputError
-from sweep.kernels.sign_step import sign_step
-from sweep.kernels.transfer import beside, take
+from sweep.kernels.transfer import take
 from sweep.settings import LARGEST_COUNT, check_pixel_distance, meant_level, setting
 
 
@@ -49,34 +48,35 @@ class BimSettings(BoundedSettings):
 
 
 @dataclass
-class Iterates(Rows):
+class BimState(Rows):
+    """Each cell's iterate, and its step size in levels."""
+
     levels: torch.Tensor  # floats in 0..255
     step: np.ndarray
 
 
-class Bim(Attack[BimSettings, Iterates]):
+class Bim(Attack[BimSettings, BimState]):
     """Basic iterative method: signed gradient steps within an L∞ bound."""
 
     name = "bim"
     revision = 2
     settings = BimSettings
     feedback = Feedback.GRADIENTS
-    stops_at_goal = False
+    stops_at_goal = asks_8_bit_images = False
 
-    def start(self, cells: Cells, settings: Sequence[BimSettings]) -> Iterates:
-        return Iterates(cells.clean.float(), np.array([each.alpha * 255 for each in settings], dtype=np.float32))
+    def start(self, cells: Cells, settings: Sequence[BimSettings]) -> BimState:
+        return BimState(cells.clean.float(), np.array([each.alpha * 255 for each in settings], dtype=np.float32))
 
-    def ask(self, cells: Cells, state: Iterates) -> Ask:
+    def ask(self, cells: Cells, state: BimState) -> Ask:
         return Ask(np.arange(len(cells)), lambda rows: take(state.levels, rows).div_(255))
 
-    def tell(self, cells: Cells, state: Iterates, ask: Ask, answers: Answers) -> bool:
+    def tell(self, cells: Cells, state: BimState, ask: Ask, answers: Answers) -> bool:
         assert answers.gradient is not None
-        step, bound = beside(state.levels, state.step), beside(state.levels, cells.bound.astype(np.float32))
-        state.levels = sign_step(state.levels, answers.gradient, cells.clean, step, bound)
+        state.levels = cells.threat.step(state.levels, answers.gradient, cells.clean, state.step)
         return True
 
-    def iterate(self, state: Iterates, rows: np.ndarray) -> torch.Tensor:
+    def iterate(self, state: BimState, rows: np.ndarray) -> torch.Tensor:
         return take(state.levels, rows)
 
-    def stays_on_levels(self, state: Iterates) -> np.ndarray:
+    def stays_on_levels(self, state: BimState) -> np.ndarray:
         return state.step % 1 == 0

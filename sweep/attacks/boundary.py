@@ -9,18 +9,17 @@ rather than Gaussians, at first ten times as long as ART's.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
-from sweep.attacks.base import Answers, Ask, Cells, Stop
-from sweep.attacks.limits import BlackBoxSettings
-from sweep.attacks.walk import START_TRIES, LabelOnlyAttack, Walk, Walkers
-from sweep.engine.rounding import most_queries
+from sweep.attacks.generators import Cell, Checkpoint, Query, Saved, Steps
+from sweep.attacks.label_only import START_TRIES, LabelOnlyAttack, bisect, find_start
+from sweep.attacks.settings import with_rounding
 from sweep.kernels.noise import random_signs
-from sweep.kernels.transfer import images_per_block, peek, per_image
+from sweep.kernels.transfer import images_per_block
 from sweep.settings import setting
 
 SAMPLES, TRIALS, ADAPTATION = 20, 25, 0.667
@@ -29,99 +28,66 @@ _START_BISECTIONS = 3
 
 
 @dataclass(frozen=True)
-class BoundarySettings(BlackBoxSettings):
-    default_iterations = 1000
-
-    step: float = setting(0.01, "first pull toward the image, as a share of the distance", low=1e-6, high=_LARGEST_STEP)
-    sphere_step: float = setting(0.1, "first move on the sphere, likewise", low=1e-6, high=_LARGEST_SPHERE_STEP)
-
-    def queries_in(self, iterations: int) -> int:
-        return most_queries(START_TRIES + _START_BISECTIONS + iterations * 2 * TRIALS * SAMPLES)
-
-
-@dataclass
-class Spheres(Walkers):
-    step: np.ndarray
-    sphere_step: np.ndarray
-    empty_trials: np.ndarray
-    # The moves that stayed adversarial, and are now being pulled. They are made again from their keys.
-    passed: np.ndarray  # [cells, SAMPLES]
-    keys: np.ndarray  # [cells, SAMPLES]
-    passed_step: np.ndarray
-
-
-class Boundary(LabelOnlyAttack[BoundarySettings, Spheres]):
+class Boundary(LabelOnlyAttack):
     """Boundary attack: on labels alone, minimises L2 by a random walk along the boundary."""
 
     name = "boundary"
     revision = 1
-    settings = BoundarySettings
     width = 12
+    default_max_queries, default_iterations = None, 1000
 
-    def start(self, cells: Cells, settings: Sequence[BoundarySettings]) -> Spheres:
-        count = len(cells)
-        return Spheres(
-            Walk.start(cells, np.zeros(count, dtype=bool), np.full(count, 2.0**-_START_BISECTIONS)),
-            step=np.array([each.step for each in settings]),
-            sphere_step=np.array([each.sphere_step for each in settings]),
-            empty_trials=np.zeros(count, dtype=np.int64),
-            passed=np.zeros((count, SAMPLES), dtype=bool),
-            keys=np.zeros((count, SAMPLES), dtype=np.uint64),
-            passed_step=np.zeros(count),
-        )
+    step: float = setting(0.01, "first pull toward the image, as a share of the distance", low=1e-6, high=_LARGEST_STEP)
+    sphere_step: float = setting(0.1, "first move on the sphere, likewise", low=1e-6, high=_LARGEST_SPHERE_STEP)
 
-    def ask(self, cells: Cells, state: Spheres) -> Ask:
-        walk, pulling = state.walk, state.passed.sum(axis=1) > 0
-        keys = np.where(pulling[:, None], state.keys, cells.draws().bits("sphere", SAMPLES))
-        cell, sample = np.nonzero((state.passed | ~pulling[:, None]) & walk.idle[:, None])
-        sphere_step, pull = np.where(pulling, state.passed_step, state.sphere_step), state.step * pulling
+    def run(self, cell: Cell, saved: Saved) -> Steps:
+        """As in the paper, δ is the move on the sphere and ε the pull. x is held as noise on the clean image."""
+        if not saved:
+            saved.x = yield from bisect(cell, (yield from find_start(cell)), 2.0**-_START_BISECTIONS)
+            saved.delta, saved.epsilon = self.sphere_step, self.step
+        while True:
+            yield Checkpoint(saved)
+            moves = partial(_moves, cell, saved.x, cell.distance(saved.x))
+            for _ in range(TRIALS):
+                keys, delta = cell.keys("sphere", SAMPLES), saved.delta
+                met = (yield Query(partial(moves, keys, delta, 0), SAMPLES)).met
+                saved.delta = min(delta * _adaptation(met), _LARGEST_SPHERE_STEP)
+                if len(keys := keys[met]):
+                    break
+            else:
+                return
+            for _ in range(TRIALS):
+                pulled = partial(moves, keys, delta, saved.epsilon)
+                met = (yield Query(pulled, len(keys))).met
+                saved.epsilon = min(saved.epsilon * _adaptation(met), _LARGEST_STEP)
+                if met.any():
+                    break
+            else:
+                return
+            saved.x = cell.keep(_nearest(cell, pulled, np.flatnonzero(met)))
+            cell.end_iteration()
 
-        def images(rows: np.ndarray) -> torch.Tensor:
-            own = cell[rows]
-            noise, origin = peek(walk.noise, own), peek(walk.origin, own)
-            signs = random_signs(keys[own, sample[rows]], cells.shape, noise)
-            moved = _on_sphere(noise, signs, walk.size[own, 0], sphere_step[own]).add_(origin).clamp_(0, 1)
-            if pull[own].any():
-                moved.lerp_(origin, per_image(noise, pull[own]))
-            return moved
-
-        return Ask.join(walk.ask(cells), Ask(cell, images, (keys, sample, pulling)))
-
-    def tell(self, cells: Cells, state: Spheres, ask: Ask, answers: Answers) -> np.ndarray:
-        walked, (tried, answers) = ask.parts(answers)
-        state.walk.tell(*walked)
-        state.keys, sample, pulling = tried.memo
-        asked = np.bincount(tried.owner, minlength=len(cells))
-        met = np.bincount(tried.owner[answers.met], minlength=len(cells))
-        factor = np.where(met < 0.2 * asked, ADAPTATION, np.where(met > 0.5 * asked, 1 / ADAPTATION, 1))
-        state.empty_trials = np.where(met > 0, 0, state.empty_trials + (asked > 0))
-
-        if len(hopeful := np.flatnonzero(answers.met & pulling[tried.owner])):
-            _move_to_nearest(state.walk, tried, hopeful)
-        completed = pulling & (met > 0)
-        state.passed[tried.owner, sample] |= answers.met
-        state.passed[completed] = False
-        state.passed_step = np.where(pulling, state.passed_step, state.sphere_step)
-        state.sphere_step = np.minimum(state.sphere_step * np.where(pulling, 1, factor), _LARGEST_SPHERE_STEP)
-        state.step = np.minimum(state.step * np.where(pulling, factor, 1), _LARGEST_STEP)
-        return completed
-
-    def stop(self, state: Spheres) -> np.ndarray:
-        return np.where(state.empty_trials >= TRIALS, Stop.CONVERGED, super().stop(state))
+    def queries_in(self, iterations: int) -> int:
+        return with_rounding(START_TRIES + _START_BISECTIONS + iterations * 2 * TRIALS * SAMPLES)
 
 
-def _on_sphere(noise: torch.Tensor, signs: torch.Tensor, length: np.ndarray, step: np.ndarray) -> torch.Tensor:
-    """Adds the part of `signs` that is orthogonal to `noise`, and scales back to its length. Overwrites `signs`."""
-    along = (signs * noise).flatten(1).sum(dim=1).view(-1, 1, 1, 1) / per_image(noise, np.maximum(length**2, 1e-30))
-    shrink = 1 / np.sqrt(1 + step**2)
-    amplitude = per_image(noise, shrink * step * length / math.sqrt(noise[0].numel()))
-    return signs.mul_(amplitude).addcmul_(noise, per_image(noise, shrink) - amplitude * along)
+def _adaptation(met: np.ndarray) -> float:
+    """A step shrinks if under a fifth of its tries stay adversarial, and grows if over half do."""
+    return ADAPTATION if met.sum() < 0.2 * len(met) else 1 / ADAPTATION if met.sum() > 0.5 * len(met) else 1
 
 
-def _move_to_nearest(walk: Walk, tried: Ask, hopeful: np.ndarray) -> None:
-    blocks = np.array_split(hopeful, math.ceil(len(hopeful) / images_per_block(walk.origin)))
-    gaps = (tried.images(rows).sub_(peek(walk.origin, tried.owner[rows])) for rows in blocks)
-    distance = torch.cat([gap.flatten(1).square_().sum(dim=1) for gap in gaps]).cpu().numpy()
-    nearest_first = hopeful[np.argsort(distance, kind="stable")]
-    cell, first = np.unique(tried.owner[nearest_first], return_index=True)
-    walk.move(cell, tried.images(nearest_first[first]))
+def _moves(
+    cell: Cell, x: torch.Tensor, length: float, keys: np.ndarray, delta: float, epsilon: float, rows: np.ndarray
+) -> torch.Tensor:
+    """Adds to x the part of each key's signs that is orthogonal to it, scales back onto the sphere, and pulls."""
+    signs = random_signs(keys[rows], x.shape, x)
+    along = (signs * x).flatten(1).sum(dim=1).view(-1, 1, 1, 1) / x.new_tensor([max(length**2, 1e-30)])
+    shrink = 1 / math.sqrt(1 + delta**2)
+    amplitude = shrink * delta * length / math.sqrt(x.numel())
+    moved = signs.mul_(amplitude).addcmul_(x, shrink - amplitude * along).add_(cell.clean).clamp_(0, 1)
+    return moved.lerp_(cell.clean, x.new_tensor([epsilon])) if epsilon else moved
+
+
+def _nearest(cell: Cell, images: partial[torch.Tensor], rows: np.ndarray) -> torch.Tensor:
+    blocks = np.array_split(rows, math.ceil(len(rows) / images_per_block(cell.clean[None])))
+    distances = torch.cat([images(some).sub_(cell.clean).flatten(1).square_().sum(dim=1) for some in blocks])
+    return images(rows[[int(distances.argmin())]])[0]

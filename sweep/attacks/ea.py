@@ -17,8 +17,8 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
-from sweep.attacks.limits import BlackBoxSettings, BoundedSettings
-from sweep.engine.rows import Rows
+from sweep.attacks.rows import Rows
+from sweep.attacks.settings import BlackBoxSettings, BoundedSettings
 from sweep.kernels.draws import Draws
 from sweep.kernels.evolve import Brood, breed
 from sweep.kernels.offsets import offsets_to_input
@@ -47,7 +47,9 @@ class EaSettings(BlackBoxSettings, BoundedSettings):
 
 
 @dataclass
-class Populations(Rows):
+class EaState(Rows):
+    """Each cell's population."""
+
     offsets: torch.Tensor  # uint8 [cells, SLOTS, C, H, W]: the elite, best first, then the offspring
     fitness: np.ndarray  # [cells, SLOTS]; minus infinity in unused slots
     size: np.ndarray
@@ -55,7 +57,7 @@ class Populations(Rows):
     as_authors: np.ndarray
 
 
-class Ea(Attack[EaSettings, Populations]):
+class Ea(Attack[EaSettings, EaState]):
     """Paper 1's evolutionary attack, on scores alone, within an L∞ bound."""
 
     name = "ea"
@@ -64,10 +66,10 @@ class Ea(Attack[EaSettings, Populations]):
     feedback = Feedback.SCORES
     width = OFFSPRING
 
-    def start(self, cells: Cells, settings: Sequence[EaSettings]) -> Populations:
+    def start(self, cells: Cells, settings: Sequence[EaSettings]) -> EaState:
         fitness = np.full((len(cells), SLOTS), -np.inf, dtype=np.float32)
         fitness[:, :FIRST_SIZE] = 0
-        return Populations(
+        return EaState(
             offsets=cells.clean.new_zeros((len(cells), SLOTS, *cells.shape)),
             fitness=fitness,
             size=np.full(len(cells), FIRST_SIZE),
@@ -75,7 +77,7 @@ class Ea(Attack[EaSettings, Populations]):
             as_authors=np.array([each.variant == "authors" for each in settings]),
         )
 
-    def ask(self, cells: Cells, state: Populations) -> Ask:
+    def ask(self, cells: Cells, state: EaState) -> Ask:
         brood, size = plan_generation(cells, state)
         offsets = breed(state.offsets, cells.clean, brood)
         # At first every elite is the clean image, so the last of them is scored for all.
@@ -87,7 +89,7 @@ class Ea(Attack[EaSettings, Populations]):
             memo=(offsets, size, slot, brood.parent[:, :ELITE]),
         )
 
-    def tell(self, cells: Cells, state: Populations, ask: Ask, answers: Answers) -> bool:
+    def tell(self, cells: Cells, state: EaState, ask: Ask, answers: Answers) -> bool:
         state.offsets, state.size, slot, elite = ask.memo
         fitness = np.full_like(state.fitness, -np.inf)
         fitness[:, :ELITE] = _pick(state.fitness, elite)
@@ -97,7 +99,7 @@ class Ea(Attack[EaSettings, Populations]):
         return True
 
 
-def plan_generation(cells: Cells, state: Populations) -> tuple[Brood, np.ndarray]:
+def plan_generation(cells: Cells, state: EaState) -> tuple[Brood, np.ndarray]:
     """Every random choice of one generation, and the size of the population that it makes."""
     draws, as_authors = cells.draws(), state.as_authors[:, None]
     ranking = np.argsort(-state.fitness, axis=1, kind="stable")

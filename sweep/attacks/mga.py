@@ -15,10 +15,9 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
-from sweep.attacks.limits import BlackBoxSettings, BoundedSettings, eps_setting
-from sweep.engine.rows import Rows
+from sweep.attacks.rows import Rows
+from sweep.attacks.settings import BlackBoxSettings, BoundedSettings, eps_setting
 from sweep.kernels.noise import are_below, random_shorts, random_signs, random_uniform
-from sweep.kernels.sign_step import sign_step
 from sweep.kernels.transfer import beside, per_image, take
 from sweep.settings import setting
 
@@ -48,7 +47,7 @@ class MgaSettings(BlackBoxSettings, BoundedSettings):
 
 
 @dataclass
-class Transfer(Rows):
+class MomentumState(Rows):
     """MI-FGSM's state, [cells, POPULATION, C, H, W]."""
 
     levels: torch.Tensor
@@ -56,7 +55,9 @@ class Transfer(Rows):
 
 
 @dataclass
-class Colonies(Rows):
+class MgaState(Rows):
+    """Each cell's population of five."""
+
     pixels: torch.Tensor  # uint8 [cells, POPULATION, C, H, W]; each value is at `low` or at `high`
     low: torch.Tensor
     high: torch.Tensor
@@ -64,10 +65,10 @@ class Colonies(Rows):
     crossover_rate: np.ndarray
     mutation_rate: np.ndarray
     transfer_steps: np.ndarray
-    transfer: Transfer | None
+    transfer: MomentumState | None
 
 
-class Mga(Attack[MgaSettings, Colonies]):
+class Mga(Attack[MgaSettings, MgaState]):
     """MGAAttack: on scores alone, a small genetic search within an L∞ bound, started on surrogate models."""
 
     name = "mga"
@@ -75,15 +76,15 @@ class Mga(Attack[MgaSettings, Colonies]):
     settings = MgaSettings
     feedback = Feedback.SCORES
 
-    def start(self, cells: Cells, settings: Sequence[MgaSettings]) -> Colonies:
+    def start(self, cells: Cells, settings: Sequence[MgaSettings]) -> MgaState:
         keys, shape, clean = cells.draws().bits("start"), (POPULATION, *cells.shape), cells.clean
         bound = per_image(clean, cells.bound)
         low, high = ((clean + reach).clamp_(0, 255).to(torch.uint8) for reach in (-bound, bound))
         transfer = None
         if settings[0].surrogates:
             levels = random_uniform(keys, shape, clean).mul_(2).sub_(1).mul_(bound[:, None]).add_(clean[:, None])
-            transfer = Transfer(levels.clamp_(0, 255), torch.zeros_like(levels))
-        return Colonies(
+            transfer = MomentumState(levels.clamp_(0, 255), torch.zeros_like(levels))
+        return MgaState(
             pixels=_choose(random_signs(keys, shape, clean) > 0, high[:, None], low[:, None]),
             low=low,
             high=high,
@@ -94,7 +95,7 @@ class Mga(Attack[MgaSettings, Colonies]):
             transfer=transfer,
         )
 
-    def ask(self, cells: Cells, state: Colonies) -> Ask:
+    def ask(self, cells: Cells, state: MgaState) -> Ask:
         age = (cells.rounds - state.transfer_steps)[:, None]
         pair = cells.draws().order("pair", np.ones(state.fitness.shape, dtype=bool))[:, :2]
         drawn = (np.arange(POPULATION) == pair[..., None]).any(axis=1)
@@ -110,11 +111,11 @@ class Mga(Attack[MgaSettings, Colonies]):
             return take(state.pixels.flatten(0, 1), scored[rows]).float().div_(255)
 
         return Ask.join(
-            Ask(climbing // POPULATION, starts, climbing, of_surrogates=np.ones(len(climbing), dtype=bool)),
+            Ask(climbing // POPULATION, starts, climbing, of_surrogates=True),
             Ask(scored // POPULATION, individuals, (scored, pair)),
         )
 
-    def tell(self, cells: Cells, state: Colonies, ask: Ask, answers: Answers) -> np.ndarray:
+    def tell(self, cells: Cells, state: MgaState, ask: Ask, answers: Answers) -> np.ndarray:
         (climbed, slopes), (asked, scores) = ask.parts(answers)
         if len(climbed.owner):
             assert slopes.gradient is not None
@@ -125,32 +126,30 @@ class Mga(Attack[MgaSettings, Colonies]):
         if len(cell := np.flatnonzero(fighting)):
             first, second = (pair[cell] + POPULATION * cell[:, None]).T
             first_wins = state.fitness.flat[first] > state.fitness.flat[second]
-            _infect(cells, state, *np.where(first_wins, [first, second], [second, first]))
+            _cross_over_and_mutate(cells, state, *np.where(first_wins, [first, second], [second, first]))
         return fighting
 
 
-def _climb(cells: Cells, state: Colonies, individual: np.ndarray, gradient: torch.Tensor) -> None:
+def _climb(cells: Cells, state: MgaState, individual: np.ndarray, gradient: torch.Tensor) -> None:
     """One MI-FGSM step. The last one leaves its signs in the population."""
     assert state.transfer is not None
     cell, places = individual // POPULATION, beside(gradient, individual)
     clean = take(cells.clean, cell)
     levels, momentum = (each.flatten(0, 1) for each in (state.transfer.levels, state.transfer.momentum))
     momentum.index_add_(0, places, gradient / gradient.abs().sum(dim=(1, 2, 3), keepdim=True).clamp(min=1e-6))
-    step, bound = (
-        per_image(clean, each).flatten() for each in (np.full(len(cell), TRANSFER_STEP * 255), cells.bound[cell])
-    )
-    levels[places] = stepped = sign_step(levels[places], momentum[places], clean, step, bound)
+    stepped = cells.threat.take(cell).step(levels[places], momentum[places], clean, np.array([TRANSFER_STEP * 255]))
+    levels[places] = stepped
     state.pixels.flatten(0, 1)[places] = _choose(stepped > clean, take(state.high, cell), take(state.low, cell))
 
 
-def _infect(cells: Cells, state: Colonies, winner: np.ndarray, loser: np.ndarray) -> None:
+def _cross_over_and_mutate(cells: Cells, state: MgaState, winner: np.ndarray, loser: np.ndarray) -> None:
     cell, pixels = loser // POPULATION, state.pixels.flatten(0, 1)
     crossover, mutation = state.crossover_rate[cell], state.mutation_rate[cell]
-    luck = random_shorts(cells.draws().bits("infect")[cell], cells.shape, pixels)
+    chance = random_shorts(cells.draws().bits("infect")[cell], cells.shape, pixels)
 
     def below(share: np.ndarray) -> torch.Tensor:
         edge = np.clip(np.rint(share * 2**16) - 2**15, -(2**15), 2**15 - 1).astype(np.int16)
-        return are_below(luck, edge)
+        return are_below(chance, edge)
 
     # One draw decides both, and the two intervals overlap by just enough to be independent.
     kept_and_flipped = mutation * (1 - crossover)

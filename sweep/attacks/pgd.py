@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sweep.attacks.base import Cells
-from sweep.attacks.bim import Bim, BimSettings, Iterates
-from sweep.kernels.noise import random_start
+from sweep.attacks.bim import Bim, BimSettings, BimState
 from sweep.settings import LARGEST_COUNT, setting
 
 
@@ -21,7 +20,7 @@ class Pgd(Bim):
     revision = 2
     settings = PgdSettings
 
-    def start(self, cells: Cells, settings: Sequence[BimSettings]) -> Iterates:
+    def start(self, cells: Cells, settings: Sequence[BimSettings]) -> BimState:
         state = super().start(cells, settings)
-        state.levels = random_start(cells.clean, cells.draws().bits("start"), cells.bound)
+        state.levels = cells.threat.random_start(cells.clean, cells.draws().bits("start"))
         return state

@@ -18,9 +18,8 @@ import scipy.fft
 import torch
 
 from sweep.attacks.base import Answers, Ask, Cells, Feedback, FloatAttack
-from sweep.attacks.limits import BlackBoxSettings
-from sweep.engine.rounding import most_queries
-from sweep.engine.rows import Rows
+from sweep.attacks.rows import Rows
+from sweep.attacks.settings import BlackBoxSettings, with_rounding
 from sweep.kernels.transfer import beside, per_image, take
 from sweep.settings import check_pixel_distance, setting
 
@@ -39,11 +38,13 @@ class SimbaSettings(BlackBoxSettings):
         check_pixel_distance("step", self.step, whole_level=True)
 
     def queries_in(self, iterations: int) -> int:
-        return most_queries(1 + 2 * iterations)
+        return with_rounding(1 + 2 * iterations)
 
 
 @dataclass
-class Climbers(Rows):
+class SimbaState(Rows):
+    """Each cell's current image, and its order of directions."""
+
     images: torch.Tensor  # [0, 1] floats
     score: np.ndarray
     met: np.ndarray
@@ -53,7 +54,7 @@ class Climbers(Rows):
     is_second_try: np.ndarray
 
 
-class Simba(FloatAttack[SimbaSettings, Climbers]):
+class Simba(FloatAttack[SimbaSettings, SimbaState]):
     """SimBA: on scores alone, steps along DCT or pixel directions until the goal is met."""
 
     name = "simba"
@@ -61,12 +62,12 @@ class Simba(FloatAttack[SimbaSettings, Climbers]):
     settings = SimbaSettings
     feedback = Feedback.SCORES
 
-    def start(self, cells: Cells, settings: Sequence[SimbaSettings]) -> Climbers:
+    def start(self, cells: Cells, settings: Sequence[SimbaSettings]) -> SimbaState:
         _, row, column = np.indices(cells.shape).reshape(3, -1)
         is_dct = np.array([each.basis == "dct" for each in settings])
         first, stride = np.array([(each.frequencies, each.stride) for each in settings]).T[..., None]
         band = np.maximum((np.maximum(row, column) - first) // stride + 1, 0) * is_dct[:, None]
-        return Climbers(
+        return SimbaState(
             images=cells.clean / 255,
             score=np.full(len(cells), -np.inf, dtype=np.float32),
             met=np.zeros(len(cells), dtype=bool),
@@ -76,7 +77,7 @@ class Simba(FloatAttack[SimbaSettings, Climbers]):
             is_second_try=np.zeros(len(cells), dtype=bool),
         )
 
-    def ask(self, cells: Cells, state: Climbers) -> Ask:
+    def ask(self, cells: Cells, state: SimbaState) -> Ask:
         everyone, images = np.arange(len(cells)), state.images
         direction = state.order[everyone, cells.steps % state.order.shape[1]]
         channel, row, column = np.unravel_index(direction, cells.shape)
@@ -94,7 +95,7 @@ class Simba(FloatAttack[SimbaSettings, Climbers]):
 
         return Ask(everyone, candidates, (channel, planes))
 
-    def tell(self, cells: Cells, state: Climbers, ask: Ask, answers: Answers) -> np.ndarray:
+    def tell(self, cells: Cells, state: SimbaState, ask: Ask, answers: Answers) -> np.ndarray:
         assert answers.score is not None
         channel, planes = ask.memo
         helped = answers.score > state.score
@@ -105,10 +106,10 @@ class Simba(FloatAttack[SimbaSettings, Climbers]):
         state.is_second_try = ~helped & ~state.is_second_try
         return completed
 
-    def iterate(self, state: Climbers, rows: np.ndarray) -> torch.Tensor:
+    def iterate(self, state: SimbaState, rows: np.ndarray) -> torch.Tensor:
         return take(state.images, rows).mul_(255)
 
-    def distance(self, state: Climbers) -> np.ndarray:
+    def distance(self, state: SimbaState) -> np.ndarray:
         return np.where(state.met, 0.0, np.inf)
 
 

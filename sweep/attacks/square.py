@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
-from sweep.attacks.limits import BlackBoxSettings, BoundedSettings, eps_setting
-from sweep.engine.rows import Rows
+from sweep.attacks.rows import Rows
+from sweep.attacks.settings import BlackBoxSettings, BoundedSettings, eps_setting
 from sweep.kernels.transfer import beside, peek, take
 from sweep.settings import setting
 
@@ -34,14 +34,16 @@ class SquareSettings(BlackBoxSettings, BoundedSettings):
 
 
 @dataclass
-class Canvases(Rows):
+class SquareState(Rows):
+    """Each cell's best image so far, and its margin."""
+
     pixels: torch.Tensor  # uint8
     score: np.ndarray
     area: np.ndarray
     budget: np.ndarray
 
 
-class Square(Attack[SquareSettings, Canvases]):
+class Square(Attack[SquareSettings, SquareState]):
     """Square attack: on scores alone, a random search over squares of ±eps within an L∞ bound."""
 
     name = "square"
@@ -49,17 +51,17 @@ class Square(Attack[SquareSettings, Canvases]):
     settings = SquareSettings
     feedback = Feedback.SCORES
 
-    def start(self, cells: Cells, settings: Sequence[SquareSettings]) -> Canvases:
+    def start(self, cells: Cells, settings: Sequence[SquareSettings]) -> SquareState:
         channels, _, width = cells.shape
         stripes = 2 * cells.draws().below("stripes", 2, channels, 1, width) - 1
-        return Canvases(
+        return SquareState(
             pixels=_painted(cells.clean, stripes * cells.bound.reshape(-1, 1, 1, 1)),
             score=np.full(len(cells), -np.inf, dtype=np.float32),
             area=np.array([each.area for each in settings]),
             budget=np.array([each.query_bound for each in settings]),
         )
 
-    def ask(self, cells: Cells, state: Canvases) -> Ask:
+    def ask(self, cells: Cells, state: SquareState) -> Ask:
         draws, channels = cells.draws(), cells.shape[0]
         window = _window(cells, state)
         clean, before = (images.flatten(2).gather(2, window) for images in (cells.clean, state.pixels))
@@ -78,7 +80,7 @@ class Square(Attack[SquareSettings, Canvases]):
         candidates = state.pixels.flatten(2).scatter(2, window, after).view_as(state.pixels)
         return Ask(np.arange(len(cells)), lambda rows: peek(candidates, rows).float().div_(255), candidates)
 
-    def tell(self, cells: Cells, state: Canvases, ask: Ask, answers: Answers) -> np.ndarray:
+    def tell(self, cells: Cells, state: SquareState, ask: Ask, answers: Answers) -> np.ndarray:
         assert answers.margin is not None
         if len(cell := np.flatnonzero(answers.margin > state.score)):
             state.pixels.index_copy_(0, beside(state.pixels, cell), take(ask.memo, cell))
@@ -86,7 +88,7 @@ class Square(Attack[SquareSettings, Canvases]):
         return cells.rounds > 0
 
 
-def _window(cells: Cells, state: Canvases) -> torch.Tensor:
+def _window(cells: Cells, state: SquareState) -> torch.Tensor:
     """[cells, C, positions] in a flat plane. A square smaller than the batch's largest repeats its last pixels."""
     extent = np.array(cells.shape[1:])
     area = state.area / 2.0 ** np.searchsorted(HALVINGS, cells.steps / state.budget)

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from sweep.attacks.goals import Goal
 from sweep.driver.queues import Queue
 from sweep.driver.recorder import Cell, Recorder
-from sweep.engine.messages import Failure, Goal, Lane, Measured, ProbeTask, Task
+from sweep.engine.messages import Failure, Lane, Measured, ProbeTask, Task
 from sweep.errors import describe
 from sweep.planning.study import Study
 from sweep.store.layout import Layout

@@ -8,10 +8,11 @@ import numpy as np
 import polars as pl
 
 from sweep.attacks.base import Feedback
+from sweep.attacks.goals import Goal
 from sweep.defenses.base import Defense, NoDefense
 from sweep.driver.queues import Queue
 from sweep.driver.recorder import RUN_COLUMNS, Cell, Recorder
-from sweep.engine.messages import AttackTask, Failure, Goal, JudgeTask, Lane, Task
+from sweep.engine.messages import AttackTask, Failure, JudgeTask, Lane, Task
 from sweep.errors import describe
 from sweep.planning.outlook import query_bound
 from sweep.planning.predictions import Predictions, Wanted

@@ -6,48 +6,49 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import safetensors.numpy
 import torch
 
-from sweep.attacks.base import Attack, Feedback, Stop
+from sweep.attacks.base import AttackKind, Feedback, Stop
+from sweep.attacks.goals import Goals
 from sweep.defenses.base import Defense, NoDefense
-from sweep.engine.goals import Goals
 from sweep.engine.messages import NOT_FINITE, AttackRun, AttackTask, Failure
 from sweep.engine.oracle import Oracle
 from sweep.engine.results import Ended, settle
 from sweep.engine.running import Running
+from sweep.engine.stages import Itinerary
 from sweep.kernels.execution import Disagreement, Runner, torch_threads
 
 # A round this long hides the cost of its own bookkeeping.
 _ROUND_SECONDS = 0.1
 _STATE_BYTES = {"cpu": 2**28, "cuda": 2**31}
-# A snapshot without this mark may come from the back end that was given up.
-_AFTER_FALLBACK = "after_fallback"
 
 
 class Batcher:
     """Runs one attack on one model, for cells of any image, goal, settings and age."""
 
     def __init__(
-        self, attack: Attack, runner: Runner, surrogates: Sequence[Runner] = (), defense: Defense | None = None
+        self, kind: type[AttackKind], runner: Runner, surrogates: Sequence[Runner] = (), defense: Defense | None = None
     ) -> None:
-        self.attack, self.runner = attack, runner
-        self.oracle = Oracle(
-            runner, surrogates, defense or NoDefense(), white_box=attack.feedback is Feedback.GRADIENTS
-        )
+        self.kind, self.runner = kind, runner
+        self.oracle = Oracle(runner, surrogates, defense or NoDefense(), white_box=kind.feedback is Feedback.GRADIENTS)
         backend = self.oracle.backend
         batches = max(1, round(_ROUND_SECONDS / (backend.seconds_per_image * backend.batch_size)))
-        self.capacity = math.ceil(batches * backend.batch_size / attack.width)
+        self.capacity = math.ceil(batches * backend.batch_size / kind.width)
         self.waiting: deque[AttackTask] = deque()
-        self.tasks: list[AttackTask] = []
-        self._running: Running | None = None
+        self._admitted: dict[str, Itinerary] = {}
+        self._batches: dict[type[AttackKind], _Batch] = {}  # an ensemble has one for each attack of its stages
         self._round: Iterator[None] | None = None
         self.rounds, self._round_seconds = 0, 0.0
         self._ended: list[Ended] = []
         self._is_checked = False
 
     def __len__(self) -> int:
-        return len(self.tasks) + len(self.waiting)
+        return len(self._admitted) + len(self.waiting)
+
+    @property
+    def running(self) -> list[str]:
+        """The keys of the cells that have begun."""
+        return list(self._admitted)
 
     @torch.no_grad()
     def run(self, seconds: float) -> list[tuple[AttackTask, AttackRun | Failure]]:
@@ -57,27 +58,32 @@ class Batcher:
                 self._play_for(seconds)
                 results = settle(self._ended, self.oracle, self.runner)
             except Disagreement:
-                self._start_again()
+                # Every cell that is still here may have been told wrong answers.
+                held = [each.task for each in self._ended] + [each.task for each in self._admitted.values()]
+                self.waiting.extendleft(reversed(held))
+                self._admitted, self._batches, self._ended, self._round = {}, {}, [], None
             else:
                 self._ended = []
                 return results
 
-    def snapshot(self, row: int) -> bytes:
-        """The running cell as of its last complete round."""
-        assert self._running is not None
-        mark = {_AFTER_FALLBACK: np.ones(1)} if self.oracle.has_fallen_back else {}
-        return safetensors.numpy.save(self._running.read_row(row) | mark)
+    def snapshot(self, key: str) -> bytes:
+        """Gives what a running cell needs to go on elsewhere."""
+        cell = self._admitted[key]
+        batch = self._batches[cell.kind]
+        return cell.snapshot(
+            batch.running.snapshot(batch.rows[key]) if batch.running and key in batch.rows else cell.saved
+        )
 
     def release(self, count: int) -> dict[str, bytes | None]:
-        """Gives up `count` cells, the waiting ones first. Each key maps to its snapshot if it was running."""
+        """Gives up `count` cells, the waiting ones first. Each key maps to its snapshot if it had begun."""
         released: dict[str, bytes | None] = {}
         while self.waiting and len(released) < count:
             released[self.waiting.pop().key] = None
-        staying = max(0, len(self.tasks) - (count - len(released)))
-        if staying < len(self.tasks):
-            released |= {self.tasks[row].key: self.snapshot(row) for row in range(staying, len(self.tasks))}
-            self._round = None
-            self._keep_first(staying)
+        for key in self.running[::-1][: count - len(released)]:
+            released[key], self._round = self.snapshot(key), None
+            batch = self._batches[self._admitted.pop(key).kind]
+            batch.rows.pop(key, None)
+            batch.entering.pop(key, None)
         return released
 
     def _play_for(self, seconds: float) -> None:
@@ -90,85 +96,100 @@ class Batcher:
         with torch_threads(self.oracle.backend.torch_threads):
             while len(self) and now < deadline:
                 self._round = self._round or self._play_round()
-                try:
-                    next(self._round)
-                except StopIteration:
+                if next(self._round, "over") == "over":
                     self._round = None
                 before, now = now, time.perf_counter()
                 self._round_seconds += now - before
 
-    def _start_again(self) -> None:
-        """Every cell that is still here may have been told wrong answers."""
-        self.waiting.extendleft(reversed([*(each.task for each in self._ended), *self.tasks]))
-        self.tasks, self._ended, self._running, self._round = [], [], None, None
-
     def _play_round(self) -> Iterator[None]:
-        """Yields after each batch."""
-        self._admit()
-        assert self._running is not None
-        cost, ended = yield from self._running.play_round(self.attack, self.oracle)
+        """Plays one round of the fullest batch, and yields after each pass through the model."""
+        # The first cell comes alone, since its size decides how many fit in memory.
+        while self.waiting and len(self._admitted) < (self.capacity if self._batches else 1):
+            cell = Itinerary(self.kind, self.waiting.popleft(), has_fallen_back=self.oracle.has_fallen_back)
+            self._admitted[cell.task.key] = cell
+            self._enter(cell)
+        batch = max(self._batches.values(), key=len)
+        running = batch.refilled(self.runner.device)
+        cost, ended = yield from running.play_round(batch.attack, self.oracle)
         self.rounds += 1
         if total := cost.sum():
-            self._running.ledger.seconds += self._round_seconds * cost / total
+            running.ledger.seconds += self._round_seconds * cost / total
             self._round_seconds = 0.0
         if ended.any():
-            self._retire(np.flatnonzero(ended))
+            self._retire(batch, running, np.flatnonzero(ended))
 
-    def _admit(self) -> None:
-        parts = [] if self._running is None else [self._running]
-        while self.waiting and len(self.tasks) < self.capacity:
-            # The first cell comes alone, since its size decides how many fit in memory.
-            tasks = self._next_waiting(self.capacity - len(self.tasks) if parts else 1)
-            self.tasks += tasks
-            parts.append(self._start(tasks))
-            cell_bytes = sum(column.nbytes for column in parts[-1].leaves().values()) // len(tasks)
+    def _enter(self, cell: Itinerary) -> None:
+        if cell.kind not in self._batches:
+            self._batches[cell.kind] = batch = _Batch(cell.kind)
+            columns = Running.start(batch.attack, [cell.stage_task], [1], self.runner.device).leaves().values()
             room = _STATE_BYTES[self.runner.device.type] * self.runner.memory_share
-            self.capacity = min(self.capacity, max(1, int(room // cell_bytes)))
-        self._running = parts[0] if len(parts) == 1 else Running.join(parts)
+            self.capacity = min(self.capacity, max(1, int(room // sum(column.nbytes for column in columns))))
+        self._batches[cell.kind].entering[cell.task.key] = cell
 
-    def _next_waiting(self, most: int) -> list[AttackTask]:
-        return [self.waiting.popleft() for _ in range(min(most, len(self.waiting)))]
-
-    def _start(self, tasks: list[AttackTask]) -> Running:
-        running = Running.start(self.attack, tasks, self.runner.device)
-        for row, task in enumerate(tasks):
-            if task.snapshot:
-                try:
-                    saved = safetensors.numpy.load(task.snapshot)
-                    if saved.pop(_AFTER_FALLBACK, None) is not None or not self.oracle.has_fallen_back:
-                        running.write_row(row, saved)
-                except (ValueError, safetensors.SafetensorError):
-                    # Draws depend only on the cell, so starting again costs time and changes no result.
-                    continue
-        return running
-
-    def _retire(self, rows: np.ndarray) -> None:
-        assert self._running is not None
-        cells, ledger = self._running.cells, self._running.ledger
-        for row, image in zip(rows, self._running.images(self.attack, rows), strict=True):
-            task, stop = self.tasks[row], Stop(ledger.stop[row])
+    def _retire(self, batch: "_Batch", running: Running, rows: np.ndarray) -> None:
+        cells, ledger, keys = running.cells, running.ledger, {row: key for key, row in batch.rows.items()}
+        for row, image in zip(rows.tolist(), running.images(batch.attack, rows), strict=True):
+            cell, stop = self._admitted[keys[row]], Stop(ledger.stop[row])
+            del batch.rows[keys[row]]
             counts = int(cells.queries[row]), int(cells.steps[row]), float(ledger.seconds[row])
-            flat = int(ledger.zero_gradients[row]) if self.attack.feedback is Feedback.GRADIENTS else None
+            flat = int(ledger.zero_gradients[row]) if self.kind.feedback is Feedback.GRADIENTS else None
             run = AttackRun(image, stop.name.lower(), *counts, ledger.trace_of(row), self.oracle.backend.name, flat)
-            spares = None if self._running.passed is None else self._running.passed.spares(ledger, row)
-            self._ended.append(Ended(task, Failure(task.key, NOT_FINITE) if stop is Stop.ERROR else run, spares))
+            spares = [] if running.passed is None else running.passed.spares(ledger, row)
+            ended = Ended(cell.task, Failure(keys[row], NOT_FINITE) if stop is Stop.ERROR else run, spares)
+            if cell.is_ensemble and isinstance(ended.run, AttackRun):
+                if running.passed is not None and running.passed.ends_at_iterate[row]:
+                    ((_, ended.run),) = settle([ended], self.oracle, self.runner)
+                cell.saved = {}
+                if isinstance(ended.run, AttackRun):
+                    if not (whole := cell.finish_stage(ended.run, batch.attack.findings(running.state, row))):
+                        self._enter(cell)
+                        continue
+                    ended = Ended(cell.task, whole, [])
+            self._ended.append(ended)
+            del self._admitted[keys[row]]
 
-        # Places are filled where they are, first by waiting cells and then by the last ones, so little is copied.
-        if tasks := self._next_waiting(len(rows)):
-            self._place(rows[: len(tasks)], tasks, self._start(tasks))
-        empty = rows[len(tasks) :]
-        staying = len(self.tasks) - len(empty)
-        if len(last := np.setdiff1d(np.arange(staying, len(self.tasks)), empty)):
-            self._place(empty[: len(last)], [self.tasks[row] for row in last], self._running.take(last))
-        self._keep_first(staying)
 
-    def _place(self, rows: np.ndarray, tasks: list[AttackTask], source: Running) -> None:
-        assert self._running is not None
-        self._running.put(rows, source)
-        for row, task in zip(rows, tasks, strict=True):
-            self.tasks[row] = task
+class _Batch:
+    """The cells that are in the same attack, and so share its rounds."""
 
-    def _keep_first(self, count: int) -> None:
-        assert self._running is not None
-        del self.tasks[count:]
-        self._running = self._running.span(0, count) if count else None
+    def __init__(self, kind: type[AttackKind]) -> None:
+        self.attack = kind.batched()
+        self.running: Running | None = None
+        self.rows: dict[str, int] = {}  # each cell's; the other rows are vacant
+        self.entering: dict[str, Itinerary] = {}
+
+    def __len__(self) -> int:
+        return len(self.rows) + len(self.entering)
+
+    def refilled(self, device: torch.device) -> Running:
+        """Fills vacant rows in place, first with entering cells and then with the last ones, so little is copied."""
+        running, size = self.running if self.rows else None, len(self)
+        if running is not None and not self.entering and size == len(running.cells):
+            return running
+        vacant = np.setdiff1d(np.arange(size), list(self.rows.values()))
+        if self.entering:
+            new, places, vacant = self._started(device), vacant[: len(self.entering)], vacant[len(self.entering) :]
+            fitting = 0 if running is None else int((places < len(running.cells)).sum())
+            if running is not None:
+                running.put(places[:fitting], new.span(0, fitting))
+                new = running if fitting == len(places) else Running.join([running, new.span(fitting, len(places))])
+            running = new
+            self.rows |= dict(zip(self.entering, places.tolist(), strict=True))
+            self.entering = {}
+        assert running is not None
+        if last := {key: row for key, row in self.rows.items() if row >= size}:
+            running.put(vacant, running.take(np.array(list(last.values()))))
+            self.rows |= dict(zip(last, vacant.tolist(), strict=True))
+        self.running = running.span(0, size)
+        return self.running
+
+    def _started(self, device: torch.device) -> Running:
+        cells = list(self.entering.values())
+        running = Running.start(
+            self.attack, [each.stage_task for each in cells], [each.query_limit for each in cells], device
+        )
+        for row, cell in enumerate(cells):
+            if cell.saved:
+                running.restore(row, cell.saved)
+                cell.saved = {}
+        return running

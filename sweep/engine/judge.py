@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from sweep.attacks.goals import Goals
 from sweep.defenses.base import Defense, NoDefense
-from sweep.engine.goals import Goals
 from sweep.engine.messages import NOT_FINITE, Failure, JudgeTask, Verdict
 from sweep.errors import CannotRun, describe
 from sweep.kernels.execution import Disagreement, Runner

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Ask, Cells
-from sweep.attacks.limits import AttackSettings
-from sweep.engine.rows import Rows
+from sweep.attacks.rows import Rows
+from sweep.attacks.settings import AttackSettings
 from sweep.kernels.noise import norms
 from sweep.kernels.transfer import beside, take
 
@@ -21,7 +21,6 @@ _TRACE_POINTS = 40 * _POINTS_PER_DOUBLING
 class Ledger(Rows):
     query_limit: np.ndarray
     step_limit: np.ndarray
-    by_linf: np.ndarray
     stop: np.ndarray
     seconds: np.ndarray
     zero_gradients: np.ndarray
@@ -33,11 +32,10 @@ class Ledger(Rows):
     trace: torch.Tensor
 
     @classmethod
-    def open(cls, clean: torch.Tensor, settings: Sequence[AttackSettings]) -> "Ledger":
+    def open(cls, clean: torch.Tensor, settings: Sequence[AttackSettings], limits: Sequence[int]) -> "Ledger":
         return cls(
-            query_limit=np.array([each.query_limit or UNLIMITED for each in settings]),
+            query_limit=np.array(limits),
             step_limit=np.array([each.step_limit or UNLIMITED for each in settings]),
-            by_linf=np.array([each.minimises_linf for each in settings]),
             stop=np.zeros(len(clean), dtype=np.int64),
             seconds=np.zeros(len(clean)),
             zero_gradients=np.zeros(len(clean), dtype=np.int64),
@@ -59,13 +57,13 @@ class Ledger(Rows):
             self.best_score[owner[champion]], self.best_met[owner[champion]] = score[champion], met[champion]
 
     def keep_nearest(self, cells: Cells, ask: Ask, met: np.ndarray) -> np.ndarray:
-        """Of the successes in an ask that has at most one image a cell. Gives the cells that improved."""
+        """Keeps each success that is nearer, in an ask of at most one image a cell. Gives the cells that improved."""
         cell = ask.owner[met]
         if len(cell):
             levels = _levels(ask.images(np.flatnonzero(met)))
             l2, linf = norms(levels.double() - take(cells.clean, cell)).cpu().numpy().T
             # In levels, L∞ is a whole number and L2 is far below a billion, so L2 only breaks ties.
-            distance = l2 + 1e9 * linf * self.by_linf[cell]
+            distance = l2 + 1e9 * linf * ~cells.threat.is_l2[cell]
             nearer = np.flatnonzero(distance < self.best_distance[cell])
             cell = cell[nearer]
             self.best[beside(self.best, cell)] = take(levels, nearer)
@@ -86,7 +84,7 @@ class Ledger(Rows):
 
 
 def affordable(owner: np.ndarray, allowance: np.ndarray) -> np.ndarray:
-    """For each image of an ask, whether its cell's allowance covers it."""
+    """Says, for each image of an ask, whether its cell's allowance covers it."""
     by_cell = np.argsort(owner, kind="stable")
     place_in_cell = np.empty_like(owner)
     place_in_cell[by_cell] = np.arange(len(owner)) - np.searchsorted(owner[by_cell], owner[by_cell])

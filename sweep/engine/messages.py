@@ -8,25 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 if TYPE_CHECKING:
-    from sweep.attacks.base import Attack
-    from sweep.attacks.limits import AttackSettings
+    from sweep.attacks.base import AttackKind
+    from sweep.attacks.goals import Goal
+    from sweep.attacks.settings import AttackSettings
     from sweep.defenses.base import Defense
     from sweep.probes.base import Columns, Probe
     from sweep.training.settings import TrainingSettings
 
 NOT_FINITE = "the model gave NaN or infinite values"
 SNAPSHOT_SECONDS = 10.0
-
-
-@dataclass(frozen=True)
-class Goal:
-    label: int
-    target: int | None = None
-    tau: float | None = None
-
-    def met_by(self, predicted: int, confidence: float) -> bool:
-        right_class = predicted != self.label if self.target is None else predicted == self.target
-        return right_class and confidence >= (self.tau or 0)
 
 
 @dataclass
@@ -155,7 +145,7 @@ class Lane:
     """Tasks that can share a batch: one model and one attack, or one model's judging or probing; or training."""
 
     model: str | None = None
-    attack: type[Attack] | None = None
+    attack: type[AttackKind] | None = None
     surrogates: tuple[str, ...] = ()
     defense: Defense | None = None  # that an adaptive attack runs through
 

@@ -1,15 +1,17 @@
 """Answers an ask: makes its images a block at a time, and runs them through the model in batches."""
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
-from sweep.attacks.base import Answers, Ask
+from sweep.attacks.base import Answers, Ask, Feedback
+from sweep.attacks.goals import Goals, log_odds
 from sweep.defenses.base import Defense, NoDefense
-from sweep.engine.goals import Goals
-from sweep.kernels.backends import PLAIN, Backend
+from sweep.kernels.backends import PLAIN, Backend, Forward
 from sweep.kernels.execution import Disagreement, Runner, torch_threads
 from sweep.kernels.margins import same_logits
 from sweep.kernels.noise import largest
@@ -43,41 +45,53 @@ class Oracle:
     def has_fallen_back(self) -> bool:
         return not self._defends_fast or any(each.has_fallen_back for each in (self._runner, *self._surrogates))
 
-    def answer(self, ask: Ask, paid: np.ndarray, free: np.ndarray, goals: Goals) -> Generator[None, None, Answers]:
+    def answer(
+        self, ask: Ask, paid: np.ndarray, free: np.ndarray, goals: Goals, feedback: Feedback
+    ) -> Generator[None, None, Answers]:
         """The model answers the `paid` positions, and the surrogates the `free` ones. Yields after each batch.
 
         A score is NaN where a model's values were not finite.
         """
-        worst = np.full(len(ask.owner), -np.inf, dtype=np.float32)
-        score, margin, met = worst, worst.copy(), np.zeros(len(ask.owner), dtype=bool)
+        goals, losses, runner = replace(goals.take(ask.owner), rival=ask.each("rival")), ask.each("loss"), self._runner
+        is_scored = ask.each("without_gradient")[paid] | (feedback is not Feedback.GRADIENTS)
+        scored, differentiated = paid[is_scored], paid[~is_scored]
         gradient, logits = None, []
-        if self._white_box or len(free):
-            gradient = torch.zeros((len(ask.owner), *self._runner.shape), device=self._runner.device)
+        if len(differentiated) or len(free):
+            gradient = torch.zeros((len(ask.owner), *runner.shape), device=runner.device)
 
         def add_gradient(runner: Runner, rows: np.ndarray, images: torch.Tensor) -> torch.Tensor:
             assert gradient is not None
-            batch, slopes = self._differentiate(runner, images, goals.take(ask.owner[rows]))
+            batch, slopes = self._differentiate(runner, images, partial(_loss, losses[rows], goals.take(rows)))
             gradient.index_add_(0, beside(gradient, rows), slopes)
             return batch
 
-        for rows, images in self._batches(ask, paid, self.backend.batch_size):
-            if self._white_box:
-                logits.append(add_gradient(self._runner, rows, images))
-            else:
-                logits.append(self._runner.score(self._defended(images)))
-            self.queries += len(rows)
+        for _, images in self._batches(ask, scored, lambda: runner.scores):
+            logits.append(runner.score(self._defended(images)))
+            self.queries += len(images)
             yield
-        for surrogate in self._surrogates if len(free) else ():
-            for rows, images in self._batches(ask, free, surrogate.gradients.batch_size):
+        for rows, images in self._batches(ask, differentiated, lambda: runner.gradients):
+            logits.append(add_gradient(runner, rows, images))
+            self.queries += len(images)
+            yield
+        for surrogate in self._surrogates:
+            for rows, images in self._batches(ask, free, partial(getattr, surrogate, "gradients")):
                 with torch_threads(self._threads):
                     add_gradient(surrogate, rows, images)
                 yield
+
+        score, margin, loss = np.full((3, len(ask.owner)), -np.inf, dtype=np.float32)
+        answers = Answers(np.zeros(len(ask.owner), dtype=bool), score, margin, loss, gradient=gradient)
         if logits:
-            score[paid], margin[paid], met[paid] = goals.take(ask.owner[paid]).assess(torch.cat(logits))
-        steepness = None if gradient is None else largest(gradient).cpu().numpy()
-        if steepness is not None:
-            score[~np.isfinite(steepness)] = np.nan
-        return Answers(met, score, margin, gradient, steepness)
+            rows, found = np.concatenate([scored, differentiated]), torch.cat(logits)
+            answers.logits = found.new_zeros((len(ask.owner), found.shape[1])).index_copy_(
+                0, beside(found, rows), found
+            )
+            score[rows], margin[rows], answers.met[rows] = goals.take(rows).assess(found)
+            loss[rows] = score[rows] if ask.loss is log_odds else _loss(losses[rows], goals.take(rows), found).cpu()
+        if gradient is not None:
+            answers.grad_linf = largest(gradient).cpu().numpy()
+            score[~np.isfinite(answers.grad_linf)] = np.nan
+        return answers
 
     def glance(self, images: torch.Tensor) -> torch.Tensor:
         """Gives logits that the attack is not told, and which are therefore no query."""
@@ -90,7 +104,7 @@ class Oracle:
             self._runner.score(self._defended(image), check=True)
         for runner in (*[self._runner] * self._white_box, *self._surrogates):
             if runner.gradients.name != PLAIN:
-                runner.input_gradient(self._defended(image), goal.score, check=True)
+                runner.input_gradient(self._defended(image), partial(log_odds, goals=goal), check=True)
 
     def verdict_logits(self, images: torch.Tensor, goals: Goals) -> torch.Tensor:
         """Gives the plain model's logits for attacks' results, and checks that the attacks were told the same.
@@ -105,9 +119,10 @@ class Oracle:
                 log.warning("%s's apply_fast is no longer used: it disagreed with its apply", self.defense.name)
                 raise Disagreement
         logits = self._runner.plain(defended)
-        backend, won = self.backend, goals.are_reached(logits)
+        won = goals.are_reached(logits)
         self._runner.confirm(take(defended, np.flatnonzero(won)), take(logits, np.flatnonzero(won)))
-        if backend.name != PLAIN and len(rows := np.flatnonzero(~(won & self._white_box))):
+        rows = np.flatnonzero(~(won & self._white_box))
+        for backend in self._runner.fast_backends() if len(rows) else ():
             told = torch.cat([backend.forward(batch) for batch in take(defended, rows).split(backend.batch_size)])
             self._runner.require(backend, same_logits(told, take(logits, rows)))
         return logits
@@ -119,17 +134,33 @@ class Oracle:
         return (self.defense.apply_fast if self._defends_fast else self.defense.apply)(images.clone())
 
     @torch.enable_grad()
-    def _differentiate(self, runner: Runner, images: torch.Tensor, goals: Goals) -> tuple[torch.Tensor, torch.Tensor]:
+    def _differentiate(self, runner: Runner, images: torch.Tensor, loss: Forward) -> tuple[torch.Tensor, torch.Tensor]:
         if not self.is_defended:
-            return runner.input_gradient(images, goals.score)
+            return runner.input_gradient(images, loss)
         images = images.detach().requires_grad_()
         defended = self.defense.apply_with_gradient(images, fast=self._defends_fast)
-        logits, slopes = runner.input_gradient(defended, goals.score)
+        logits, slopes = runner.input_gradient(defended, loss)
         return logits, torch.autograd.grad(defended, images, slopes)[0]
 
-    def _batches(self, ask: Ask, rows: np.ndarray, size: int) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+    def _batches(
+        self, ask: Ask, rows: np.ndarray, backend: Callable[[], Backend]
+    ) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+        """A back end is built only if it has images to take."""
+        size = backend().batch_size if len(rows) else 1
         block = size * max(1, BLOCK_VALUES // (size * self._runner.shape.numel()))
         for start in range(0, len(rows), block):
             chosen = rows[start : start + block]
             images = ask.images(chosen)
             yield from ((chosen[at : at + size], images[at : at + size]) for at in range(0, len(chosen), size))
+
+
+def _loss(losses: np.ndarray, goals: Goals, logits: torch.Tensor) -> torch.Tensor:
+    """Gives each image the value of its own loss. In float64, that does not depend on its place in the batch."""
+    first, *others = dict.fromkeys(losses)
+    if not others:
+        return first(logits.double(), goals)
+    values = logits.new_zeros(len(logits), dtype=torch.float64)
+    for loss in (first, *others):
+        rows = np.flatnonzero(losses == loss)
+        values[beside(values, rows)] = loss(take(logits, rows).double(), goals.take(rows))
+    return values

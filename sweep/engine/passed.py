@@ -6,15 +6,16 @@ iterate would be wasted, since the last one nearly always wins: the strongest is
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask, Cells
-from sweep.engine.goals import Goals
+from sweep.attacks.goals import Goals
+from sweep.attacks.rows import Rows
 from sweep.engine.ledger import Ledger
 from sweep.engine.oracle import Oracle
-from sweep.engine.rows import Rows
 from sweep.kernels.transfer import take
 
 
@@ -24,30 +25,36 @@ class Passed(Rows):
 
     image: torch.Tensor  # uint8
     score: np.ndarray
+    ends_at_iterate: np.ndarray
 
     @classmethod
-    def open(cls, cells: Cells) -> "Passed":
-        return cls(cells.clean.clone(), np.full(len(cells), -np.inf, dtype=np.float32))
+    def open(cls, cells: Cells, ends_at_iterate: bool) -> "Passed":
+        return cls(
+            cells.clean.clone(), np.full(len(cells), -np.inf, dtype=np.float32), np.full(len(cells), ends_at_iterate)
+        )
 
     def keep(
-        self, ledger: Ledger, ask: Ask, answers: Answers, is_whole: np.ndarray, goals: Goals, oracle: Oracle
+        self, cells: Cells, ledger: Ledger, ask: Ask, answers: Answers, is_whole: np.ndarray, oracle: Oracle
     ) -> None:
         """Records the successes among the images of one ask. `is_whole` marks the cells whose images have 8 bits."""
         assert answers.score is not None
         score, met = answers.score.copy(), answers.met.copy()
-        if len(rows := np.flatnonzero(np.isfinite(score) & ~is_whole[ask.owner])):
+        rows = np.flatnonzero(np.isfinite(score) & ~is_whole[ask.owner])
+        met[rows], is_new = False, ~ledger.best_met[ask.owner[rows]]
+        # An attack that stops at the goal goes on until a float success survives rounding.
+        if len(rows := rows[answers.met[rows] | (is_new & self.ends_at_iterate[ask.owner[rows]])]):
             cell, levels = ask.owner[rows], ask.images(rows) * 255
-            rounded = levels.round()
-            for at in np.flatnonzero(met[rows]):
+            rounded = cells.threat.take(cell).round(levels, take(cells.clean, cell))
+            for at in np.flatnonzero(answers.met[rows]):
                 if score[rows[at]] > self.score[cell[at]]:
                     self.image[cell[at]], self.score[cell[at]] = rounded[at], score[rows[at]]
-            met[rows] = False
             is_due = ~ledger.best_met[cell]
             if is_due.any() and answers.gradient is not None and not oracle.is_defended:
-                is_due &= _is_within_reach(answers.take(rows), levels - rounded, goals.take(cell))
+                is_due &= _is_within_reach(answers.take(rows), levels - rounded, cells.goals.take(cell))
             if len(due := np.flatnonzero(is_due)):
-                logits = oracle.glance(take(rounded, due).div_(255))
-                score[rows[due]], _, met[rows[due]] = goals.take(cell[due]).assess(logits)
+                images = take(rounded, due).div_(255)
+                found, _, held = cells.goals.take(cell[due]).assess(oracle.glance(images))
+                ledger.keep_highest(Ask(cell[due], partial(take, images)), np.where(held, found, -np.inf), held)
         ledger.keep_highest(ask, score, met)
 
     def spares(self, ledger: Ledger, row: int) -> list[np.ndarray]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from sweep.engine.goals import Goals
+from sweep.attacks.goals import Goals
 from sweep.engine.messages import AttackRun, AttackTask, Failure
 from sweep.engine.oracle import Oracle
 from sweep.kernels.execution import Runner
@@ -23,8 +23,7 @@ class Ended:
 
     task: AttackTask
     run: AttackRun | Failure
-    # For an attack whose result is its last iterate: the images to try in turn if that is no success.
-    spares: list[np.ndarray] | None = None
+    spares: list[np.ndarray]  # the images to try in turn, if the run's own is no success
 
 
 def settle(ended: Sequence[Ended], oracle: Oracle, runner: Runner) -> list[tuple[AttackTask, AttackRun | Failure]]:
@@ -40,11 +39,10 @@ def settle(ended: Sequence[Ended], oracle: Oracle, runner: Runner) -> list[tuple
             assert isinstance(each.run, AttackRun)
             if won or image is each.run.adversarial:
                 run = replace(each.run, adversarial=image, logits=own)
-                results[each.task.key] = run if each.spares is None else _ending_at(run, each.task, won)
+                results[each.task.key] = _ending_at(run, each.task, won)
             if not won and each.spares:
-                bound, clean = each.task.settings.bound, each.task.clean.astype(np.int16)
-                trying.append((each, each.spares.pop(0).clip(clean - bound, clean + bound).astype(np.uint8)))
-            elif not won and each.run.trace[-1, 2] and not oracle.defense_is_random:
+                trying.append((each, each.spares.pop(0)))
+            elif not won and each.run.trace[-1:, 2].any() and not oracle.defense_is_random:
                 runner.run_images_alone()
                 results[each.task.key] = Failure(each.task.key, _DENIED)
     return [(each.task, results[each.task.key]) for each in ended]
@@ -52,7 +50,7 @@ def settle(ended: Sequence[Ended], oracle: Oracle, runner: Runner) -> list[tuple
 
 def _ending_at(run: AttackRun, task: AttackTask, won: bool) -> AttackRun:
     """Makes the trace end at the result, which for an attack such as PGD is an image that it never asked about."""
-    noise, trace = run.adversarial.astype(np.float64) - task.clean, run.trace.copy()
+    noise, trace = run.adversarial.astype(np.int32) - task.clean, run.trace.copy()
     sizes = np.sqrt(np.square(noise).sum()) / 255, np.abs(noise).max() / 255
-    trace[-1, 2:] = max(won, trace[-1, 2]), *sizes
+    trace[-1:, 2:] = won or trace[-1:, 2].any(), *sizes
     return replace(run, trace=trace)

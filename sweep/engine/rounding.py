@@ -11,23 +11,19 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Ask, Cells
-from sweep.engine.rows import Rows
+from sweep.attacks.rows import Rows
+from sweep.attacks.settings import ROUNDING_QUERIES, ROUNDING_SPACING
 from sweep.kernels.transfer import beside, per_image, take
 
-RESERVE = 12  # queries kept for the last search, and the most that any search makes
 _FIRST_STRETCH, _LARGEST_STRETCH = 0.01, 3.0
 _COARSE, _FINE = 0.05, 0.002
-_SPACING = 2**0.25
 _WORTHWHILE = 0.98
-
-
-def most_queries(attack_queries: int) -> int:
-    """With the searches that go with them."""
-    return attack_queries + RESERVE * (2 + int(np.log(attack_queries) / np.log(_SPACING)))
 
 
 @dataclass
 class Rounding(Rows):
+    """Each cell's search for the least stretch that survives rounding."""
+
     noise: torch.Tensor  # in levels, as of the start of the search
     distance: np.ndarray  # the attack's, at that moment
     due: np.ndarray  # the queries after which the next search may start
@@ -47,7 +43,7 @@ class Rounding(Rows):
         return self.tries_left > 0
 
     def wanted(self, cells: Cells, distance: np.ndarray, verified: np.ndarray, ending: np.ndarray) -> np.ndarray:
-        """The cells that should begin a search."""
+        """Gives the cells that should begin a search."""
         worthwhile = ~verified | (distance < _WORTHWHILE * self.distance)
         due = ~self.searching & (cells.queries >= self.due) & worthwhile
         return np.flatnonzero(np.isfinite(distance) & (due | ending))
@@ -56,8 +52,8 @@ class Rounding(Rows):
         self, cells: Cells, rows: np.ndarray, iterate: torch.Tensor, distance: np.ndarray, ending: np.ndarray
     ) -> None:
         self.noise[beside(self.noise, rows)] = iterate - take(cells.clean, rows)
-        self.distance[rows], self.due[rows] = distance[rows], cells.queries[rows] * _SPACING
-        self.tries_left[rows], self.tolerance[rows] = RESERVE, np.where(ending[rows], _FINE, _COARSE)
+        self.distance[rows], self.due[rows] = distance[rows], cells.queries[rows] * ROUNDING_SPACING
+        self.tries_left[rows], self.tolerance[rows] = ROUNDING_QUERIES, np.where(ending[rows], _FINE, _COARSE)
         # The stretch that last succeeded is the best guess.
         self.stretch[rows] = np.where(np.isfinite(self.succeeding), self.succeeding, 0)[rows]
         self.failing[rows], self.succeeding[rows] = 0, np.inf

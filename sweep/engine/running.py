@@ -1,71 +1,84 @@
-"""The cells that an attack is running, and one round of theirs: ask, score, tell, and decide who stops."""
+"""The cells that are in one attack, and one round of theirs: ask, score, tell, and decide who stops."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback, FloatAttack, Stop
-from sweep.engine.goals import Goals
+from sweep.attacks.generators import Programs
+from sweep.attacks.goals import Goals
+from sweep.attacks.rows import Column, Rows
+from sweep.attacks.settings import ROUNDING_QUERIES
+from sweep.attacks.threat import Threat
 from sweep.engine.ledger import Ledger, affordable
 from sweep.engine.messages import AttackTask
 from sweep.engine.oracle import Oracle
 from sweep.engine.passed import Passed
-from sweep.engine.rounding import RESERVE, Rounding
-from sweep.engine.rows import Rows
+from sweep.engine.rounding import Rounding
 from sweep.kernels.transfer import per_image, take
+
+# A task gives these again, so a snapshot leaves them out.
+_GIVEN = "cells.clean", "cells.threat", "cells.goals", "cells.seed", "cells.start", "cells.has_start", "state.programs"
 
 
 @dataclass
 class Running(Rows):
+    """All that the engine and the attack know of those cells."""
+
     cells: Cells
-    goals: Goals
     ledger: Ledger
     state: Rows
     rounding: Rounding | None
     passed: Passed | None
 
     @classmethod
-    def start(cls, attack: Attack, tasks: Sequence[AttackTask], device: torch.device) -> "Running":
+    def start(
+        cls, attack: Attack, tasks: Sequence[AttackTask], limits: Sequence[int], device: torch.device
+    ) -> "Running":
+        """`limits` are the most queries that each task may make."""
+
         def stacked(images: list[np.ndarray]) -> torch.Tensor:
             return torch.from_numpy(np.ascontiguousarray(np.stack(images))).to(device)
 
         settings, clean = [task.settings for task in tasks], stacked([task.clean for task in tasks])
-        ledger = Ledger.open(clean, settings)
+        threat, goals = Threat.join([each.threat for each in settings]), Goals.of([task.goal for task in tasks])
+        seed = np.array([task.seed for task in tasks], np.uint64)
         rounds, steps, queries = np.zeros((3, len(tasks)), dtype=np.int64)
-        bound, seed = np.array([each.bound for each in settings]), np.array([task.seed for task in tasks], np.uint64)
-        cells = Cells(clean, bound, seed, rounds, steps, queries, ledger.query_limit.copy())
-        if attack.feedback is Feedback.LABELS:
+        cells = Cells(clean, threat, goals, seed, rounds, steps, queries, np.array(limits))
+        if attack.takes_a_start:
             cells.start = stacked([task.clean if task.start is None else task.start for task in tasks])
             cells.has_start = np.array([task.start is not None for task in tasks])
         rounding = Rounding.open(cells) if isinstance(attack, FloatAttack) else None
         if rounding and not attack.stops_at_goal:
-            cells.allowance -= np.minimum(RESERVE, cells.allowance // 3)
-        passed = Passed.open(cells) if rounding is None and type(attack).iterate is not Attack.iterate else None
-        goals = Goals.of([task.goal for task in tasks])
-        return cls(cells, goals, ledger, attack.start(cells, settings), rounding, passed)
+            cells.allowance -= np.minimum(ROUNDING_QUERIES, cells.allowance // 3)
+        has_iterate = type(attack).iterate is not Attack.iterate
+        passed = None if rounding or (attack.asks_8_bit_images and not has_iterate) else Passed.open(cells, has_iterate)
+        return cls(cells, Ledger.open(clean, settings, limits), attack.start(cells, settings), rounding, passed)
 
     def play_round(self, attack: Attack, oracle: Oracle) -> Generator[None, None, tuple[np.ndarray, np.ndarray]]:
         """Gives each cell's cost in this round, and whether it has ended. Nothing changes before the last yield."""
         cells, ledger = self.cells, self.ledger
         own = attack.ask(cells, self.state)
         ask = Ask.join(self.rounding.ask(cells), own) if self.rounding else own
-        is_free = np.zeros(len(ask.owner), dtype=bool) if ask.of_surrogates is None else ask.of_surrogates
+        is_free = ask.each("of_surrogates")
         queried, free = np.flatnonzero(~is_free), np.flatnonzero(is_free)
         # A rounding search comes first in the ask, and goes on after the attack's allowance has ended.
         allowance = np.maximum(cells.allowance, self.rounding.searching) if self.rounding else cells.allowance
         paid = queried[affordable(ask.owner[queried], allowance)]
 
-        answers = yield from oracle.answer(ask, paid, free, self.goals)
+        answers = yield from oracle.answer(ask, paid, free, cells.goals, attack.feedback)
         assert answers.score is not None
 
         def per_cell(positions: np.ndarray) -> np.ndarray:
             return np.bincount(ask.owner[positions], minlength=len(cells))
 
         spent, broken = per_cell(paid), per_cell(np.isnan(answers.score)) > 0
-        if attack.feedback is Feedback.GRADIENTS and answers.steepness is not None:
-            ledger.zero_gradients += per_cell(paid[answers.steepness[paid] == 0])
+        if attack.feedback is Feedback.GRADIENTS and answers.grad_linf is not None:
+            ledger.zero_gradients += per_cell(
+                paid[(answers.grad_linf == 0)[paid] & ~ask.each("without_gradient")[paid]]
+            )
         answers, improved = self._keep_best(attack, oracle, ask, answers)
         told = Answers(answers.met) if attack.feedback is Feedback.LABELS else answers
         completed = attack.tell(cells, self.state, own, told)
@@ -75,16 +88,44 @@ class Running(Rows):
         cells.allowance -= spent
         ended = self._decide_stops(attack, broken)
         ledger.mark_trace(cells, cells.queries - spent, ended | improved)
+        for row, program in enumerate(self.state.programs if isinstance(self.state, Programs) else ()):
+            if program.checkpoint is not None:
+                program.snapshot, program.checkpoint = self._read(row) | program.checkpoint, None
         return spent + per_cell(free) * oracle.surrogate_cost, ended
 
     def images(self, attack: Attack, rows: np.ndarray) -> np.ndarray:
-        """The results of cells that have ended: 8-bit, and within their bounds whatever the attack did."""
-        clean, levels = take(self.cells.clean, rows), take(self.ledger.best, rows).float()
+        """Gives the results of cells that have ended: 8-bit, and within their bounds whatever the attack did."""
+        levels = take(self.ledger.best, rows).float()
         if (iterate := attack.iterate(self.state, rows)) is not None:
             verified = self.ledger.best_met[rows] & (self.rounding is not None)
-            levels = torch.where(per_image(levels, verified) > 0, levels, iterate.round())
-        bound = per_image(levels, self.cells.bound[rows])
-        return levels.clamp(clean - bound, clean + bound).clamp(0, 255).to(torch.uint8).cpu().numpy()
+            levels = torch.where(per_image(levels, verified) > 0, levels, iterate)
+        return self.cells.threat.take(rows).round(levels, take(self.cells.clean, rows)).to(torch.uint8).cpu().numpy()
+
+    def snapshot(self, row: int) -> dict[str, np.ndarray]:
+        """Gives a cell as of its last complete round or, for a generator, as of a recent checkpoint."""
+        return self.state.programs[row].snapshot if isinstance(self.state, Programs) else self._read(row)
+
+    def restore(self, row: int, snapshot: Mapping[str, np.ndarray]) -> None:
+        """Leaves the cell at its start if the snapshot has another layout, which costs time and changes no result."""
+        columns = self._changing_columns()
+        if any(name not in snapshot or snapshot[name].shape[1:] != each.shape[1:] for name, each in columns.items()):
+            return
+        if isinstance(self.state, Programs) and "tensor cell.nearest" not in snapshot:
+            return
+        for name, column in columns.items():
+            column[row : row + 1] = torch.tensor(snapshot[name]) if torch.is_tensor(column) else snapshot[name]  # type: ignore[assignment]
+        if isinstance(self.state, Programs):
+            self.state.programs[row] = self.state.programs[row].resumed(self.cells, row, dict(snapshot))
+
+    def _changing_columns(self) -> dict[str, Column]:
+        return {name: column for name, column in self.leaves().items() if not name.startswith(_GIVEN)}
+
+    def _read(self, row: int) -> dict[str, np.ndarray]:
+        columns = {name: column[row : row + 1] for name, column in self._changing_columns().items()}
+        return {
+            name: np.array(own.cpu().numpy() if torch.is_tensor(own) else own, order="C")
+            for name, own in columns.items()
+        }
 
     def _keep_best(self, attack: Attack, oracle: Oracle, ask: Ask, answers: Answers) -> tuple[Answers, np.ndarray]:
         """Gives the attack's own answers, and the cells that have a nearer success than before."""
@@ -92,7 +133,7 @@ class Running(Rows):
         improved = np.zeros(len(self.cells), dtype=bool)
         if self.passed is not None:
             is_whole = np.broadcast_to(attack.stays_on_levels(self.state), len(self.cells))
-            self.passed.keep(self.ledger, ask, answers, is_whole, self.goals, oracle)
+            self.passed.keep(self.cells, self.ledger, ask, answers, is_whole, oracle)
             return answers, improved
         if self.rounding is None:
             self.ledger.keep_highest(ask, answers.score, answers.met)

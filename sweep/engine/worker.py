@@ -137,7 +137,7 @@ class Worker:
             if isinstance(order.tasks[0], ProbeTask):
                 _ = self._runner.scores  # Built now, as a part of loading.
             if order.lane.attack:
-                self._batcher = Batcher(order.lane.attack(), self._runner, surrogates, order.lane.defense)
+                self._batcher = Batcher(order.lane.attack, self._runner, surrogates, order.lane.defense)
         for task in order.tasks:
             if isinstance(task, AttackTask) and self._batcher is not None:
                 self._batcher.waiting.append(task)
@@ -201,13 +201,12 @@ class Worker:
     def _add_due_snapshots(self, batcher: Batcher, order: Order, reply: Reply) -> None:
         """The longest unsaved first, and only so many bytes at a time, which staggers cells that began together."""
         now = time.monotonic()
-        ages = [(now - self._saved_at.setdefault(task.key, now), row) for row, task in enumerate(batcher.tasks)]
+        ages = [(now - self._saved_at.setdefault(key, now), key) for key in batcher.running]
         size = 0
-        for age, row in sorted(ages, reverse=True):
+        for age, key in sorted(ages, reverse=True):
             if age < order.snapshot_seconds or size >= _SNAPSHOT_BYTES_PER_REPLY:
                 break
-            key = batcher.tasks[row].key
-            reply.snapshots[key], self._saved_at[key] = batcher.snapshot(row), now
+            reply.snapshots[key], self._saved_at[key] = batcher.snapshot(key), now
             size += len(reply.snapshots[key])
 
 

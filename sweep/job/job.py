@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from sweep.attacks import ATTACKS
-from sweep.attacks.base import Attack
-from sweep.attacks.limits import AttackSettings
+from sweep.attacks.base import AttackKind
+from sweep.attacks.settings import AttackSettings
 from sweep.defenses import DEFENSES
 from sweep.defenses.adversarial_training import AdversarialTraining
 from sweep.defenses.base import Defense, NoDefense
@@ -34,7 +34,7 @@ class AttackChoice:
     """One point of an attack block's grid."""
 
     key: str  # where it stands in the file
-    attack: type[Attack]
+    attack: type[AttackKind]
     settings: AttackSettings
     target: Target | None
     tau: float | None

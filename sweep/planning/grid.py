@@ -7,7 +7,6 @@ import numpy as np
 import polars as pl
 
 from sweep.attacks.base import Feedback
-from sweep.attacks.limits import BoundedSettings
 from sweep.defenses.base import Defense, NoDefense
 from sweep.errors import InputError, located
 from sweep.job.job import DefenseChoice
@@ -19,7 +18,6 @@ from sweep.planning.starts import Starts
 from sweep.planning.study import Study, defense_id, prediction_ids
 from sweep.planning.subjects import Subject
 from sweep.planning.targets import NONE
-from sweep.settings import meant_level
 from sweep.store.tables import CELL
 
 LARGEST_JOB = 20_000_000
@@ -152,7 +150,7 @@ def _cells_of_model(
                 attack=choice.attack.name,
                 feedback=choice.attack.feedback.value,
                 attack_params=params,
-                eps=meant_level(choice.settings.eps) if isinstance(choice.settings, BoundedSettings) else None,
+                **choice.settings.threat.columns(),
                 tau=choice.tau,
                 max_queries=choice.settings.query_limit,
             ),

@@ -9,20 +9,20 @@ import torch
 from torch import nn
 
 from sweep.attacks import ATTACKS
-from sweep.attacks.base import Attack
+from sweep.attacks.base import AttackKind
+from sweep.attacks.goals import Goal, Goals
 from sweep.engine.batcher import Batcher
-from sweep.engine.goals import Goals
-from sweep.engine.messages import AttackRun, AttackTask, Goal
+from sweep.engine.messages import AttackRun, AttackTask
 from sweep.images.pixels import Shape
 from sweep.kernels.execution import Runner
 from sweep.testing.nets import Spy, convnet
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SHAPE = (3, 12, 12)
-Named = str | type[Attack]  # a built-in attack's name, or any attack
+Named = str | type[AttackKind]  # a built-in attack's name, or any attack
 
 
-def kind_of(name: Named) -> type[Attack]:
+def kind_of(name: Named) -> type[AttackKind]:
     return ATTACKS[name] if isinstance(name, str) else name
 
 
@@ -40,6 +40,7 @@ def spied_on(network: nn.Module, shape: Shape = SHAPE) -> tuple[Runner, Spy]:
     """Gives a runner, and a spy that sees every query of its attacks but none of the verdicts."""
     runner = runner_for(spy := Spy(network), shape)
     runner.plain = runner_for(network, shape).plain  # type: ignore[method-assign]
+    _ = runner.scores, runner.gradients  # Tuning them shows the spy many images.
     return runner, spy
 
 
@@ -72,7 +73,7 @@ def tasks_for(
 
 
 def batcher_for(name: Named, runner: Runner, tasks: Sequence[AttackTask], surrogates: Sequence[Runner] = ()) -> Batcher:
-    batcher = Batcher(kind_of(name)(), runner, surrogates)
+    batcher = Batcher(kind_of(name), runner, surrogates)
     batcher.waiting.extend(tasks)
     return batcher
 

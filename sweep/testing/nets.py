@@ -29,6 +29,17 @@ def convnet(channels: int = 3, classes: int = 5, seed: int = 0, scale: float = 1
     return network.train()
 
 
+class InDouble(nn.Module):
+    """Computes in float64, so that on any device its float32 answers do not depend on the batch."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network.double()
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.network(images.double()).float()
+
+
 class Constant(nn.Module):
     def __init__(self, classes: int = 5) -> None:
         super().__init__()

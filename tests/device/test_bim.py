@@ -6,9 +6,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from sweep.attacks.bim import BimSettings
+from sweep.attacks.goals import Goal, Goals
 from sweep.attacks.pgd import PgdSettings
-from sweep.engine.goals import Goals
-from sweep.engine.messages import Goal
 from sweep.errors import CannotRun
 from sweep.testing.harness import DEVICE, attack, pictures, runner_for, succeeded, tasks_for
 from tests import nets

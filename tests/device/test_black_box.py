@@ -8,8 +8,8 @@ import scipy.fft
 import torch
 from torch import nn
 
-from sweep.attacks.boundary import BoundarySettings
-from sweep.attacks.hopskipjump import HopSkipJumpSettings
+from sweep.attacks.boundary import Boundary
+from sweep.attacks.hopskipjump import HopSkipJump
 from sweep.attacks.mga import MgaSettings
 from sweep.attacks.simba import SimbaSettings
 from sweep.attacks.square import SquareSettings
@@ -130,9 +130,9 @@ def test_mga_resumes_in_the_middle_of_its_transfer():
 @pytest.mark.parametrize(
     ("name", "settings", "slack"),
     [
-        ("hopskipjump", HopSkipJumpSettings(max_queries=5000), 1.15),
-        ("hopskipjump", HopSkipJumpSettings(max_queries=8000, norm="linf"), 1.25),
-        ("boundary", BoundarySettings(max_queries=25_000), 1.25),
+        ("hopskipjump", HopSkipJump(max_queries=5000), 1.15),
+        ("hopskipjump", HopSkipJump(max_queries=8000, norm="linf"), 1.25),
+        ("boundary", Boundary(max_queries=25_000), 1.25),
     ],
 )
 def test_label_only_attacks_come_near_the_closed_form_distance_to_a_plane(name, settings, slack):
@@ -145,7 +145,7 @@ def test_label_only_attacks_come_near_the_closed_form_distance_to_a_plane(name, 
     runs = attack(name, runner, tasks)
     noise = (runs[0].adversarial.ravel() - 128.0) / 255
     order, least = (
-        (np.inf, gap * np.linalg.norm(normal) / np.abs(normal).sum()) if settings.minimises_linf else (2, gap)
+        (np.inf, gap * np.linalg.norm(normal) / np.abs(normal).sum()) if settings.threat.norm == "linf" else (2, gap)
     )
     assert succeeded(runner, tasks, runs) == [True]
     assert least <= np.linalg.norm(noise, order) <= slack * least
@@ -155,7 +155,7 @@ def test_a_subspace_finds_a_smooth_normal_sooner():
     grey, wave = np.full((1, 3, 32, 32), 128, dtype=np.uint8), np.sin(np.arange(32) / 5)
     runner = runner_for(Plane(np.broadcast_to(np.outer(wave, wave), (3, 32, 32)), 0.8), (3, 32, 32))
     distances = [
-        attack("hopskipjump", runner, tasks_for(runner, grey, HopSkipJumpSettings(max_queries=800, subspace=subspace)))[
+        attack("hopskipjump", runner, tasks_for(runner, grey, HopSkipJump(max_queries=800, subspace=subspace)))[
             0
         ].trace[-1, 3]
         for subspace in (1, 4)
@@ -165,9 +165,9 @@ def test_a_subspace_finds_a_smooth_normal_sooner():
 
 def test_iterations_mean_what_they_mean_in_art():
     runner = runner_for(fast=True)
-    (hopped,) = attack("hopskipjump", runner, tasks_for(runner, pictures(1), HopSkipJumpSettings()))
-    assert hopped.steps == 20 and 6159 < hopped.queries < 6600 <= HopSkipJumpSettings().query_bound
-    (walked,) = attack("boundary", runner, tasks_for(runner, pictures(1), BoundarySettings(iterations=50)))
+    (hopped,) = attack("hopskipjump", runner, tasks_for(runner, pictures(1), HopSkipJump()))
+    assert hopped.steps == 20 and 6159 < hopped.queries < 6600 <= HopSkipJump().query_bound
+    (walked,) = attack("boundary", runner, tasks_for(runner, pictures(1), Boundary(iterations=50)))
     assert walked.steps == 50 and 21 * 50 <= walked.queries <= 45 * 50
 
 
@@ -190,14 +190,3 @@ def test_a_boundary_nearer_than_one_level_still_gives_an_8_bit_success(name):
     tasks = tasks_for(runner, GREY, settings_for(name, 3000, step=0.01))
     runs = attack(name, runner, tasks)
     assert succeeded(runner, tasks, runs) == [True] and runs[0].trace[-1, 2] and runs[0].trace[-1, 3] < 0.12
-
-
-@pytest.mark.parametrize("name", LABEL_ONLY)
-def test_a_label_only_attack_is_told_no_scores(name, monkeypatch):
-    from sweep.attacks import ATTACKS
-
-    told, tell = [], ATTACKS[name].tell
-    monkeypatch.setattr(ATTACKS[name], "tell", lambda *arguments: told.append(arguments[-1]) or tell(*arguments))
-    runner = runner_for()
-    attack(name, runner, tasks_for(runner, pictures(1), settings_for(name, 50)))
-    assert told and all(answers.score is answers.margin is answers.gradient is None for answers in told)

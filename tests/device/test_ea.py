@@ -4,6 +4,7 @@ import torch
 
 from sweep.attacks.base import Cells
 from sweep.attacks.ea import ELITE, Ea, EaSettings, plan_generation
+from sweep.attacks.threat import Threat
 from sweep.testing.harness import attack, batcher_for, finish, pictures, runner_for, spied_on, tasks_for
 from tests import nets
 
@@ -34,8 +35,17 @@ def planned(variant, count=3000):
     """The first generation of many cells whose individuals rank in slot order."""
     zeros = np.zeros(count, dtype=np.int64)
     clean = torch.zeros((1, 3, 32, 32), dtype=torch.uint8).expand(count, -1, -1, -1)
-    cells = Cells(clean, zeros + 8, np.arange(count, dtype=np.uint64), zeros, zeros, zeros, zeros)
-    tiny = Cells(clean[:, :1, :1, :1], cells.bound, cells.seed, zeros, zeros, zeros, zeros)
+    cells = Cells(
+        clean,
+        Threat.join([Threat("linf", 8 / 255)] * count),
+        None,
+        np.arange(count, dtype=np.uint64),
+        zeros,
+        zeros,
+        zeros,
+        zeros,
+    )
+    tiny = Cells(clean[:, :1, :1, :1], cells.threat, None, cells.seed, zeros, zeros, zeros, zeros)
     return plan_generation(cells, Ea().start(tiny, [EaSettings(variant=variant)] * count))[0]
 
 

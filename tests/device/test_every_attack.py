@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 
 from sweep.attacks import ATTACKS
 from sweep.testing.checks import AttackChecks
-from sweep.testing.harness import runner_for
 
 
 class TestBuiltIn(AttackChecks):
@@ -25,4 +24,4 @@ class TestBuiltIn(AttackChecks):
 @settings(max_examples=15)
 @given(st.sampled_from([kind for kind in ATTACKS.values() if hasattr(kind.settings, "eps")]), st.floats(1 / 255, 1))
 def test_the_bound_holds_for_a_random_eps(kind, eps):
-    AttackChecks().test_the_bound_holds_for_any_eps(kind, runner_for(), eps)
+    AttackChecks().test_it_asks_only_within_its_bound_and_ends_there(kind, eps)

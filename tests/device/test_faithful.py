@@ -138,7 +138,7 @@ def test_a_defense_whose_fast_form_is_wrong_is_applied_in_its_plain_form(caplog)
     runner, images = runner_for(), pictures(4)
     tasks = tasks_for(runner, images[..., ::-1].copy(), settings_for("square", 300, eps=32 / 255))
     tasks = [dataclasses.replace(task, clean=image) for task, image in zip(tasks, images, strict=True)]
-    batcher = Batcher(ATTACKS["square"](), runner, defense=Lazy())
+    batcher = Batcher(ATTACKS["square"], runner, defense=Lazy())
     batcher.waiting.extend(tasks)
     seen = logits_of(runner, [run.adversarial[..., ::-1] for run in finish(batcher, tasks)]).argmax(dim=1)
     assert all(seen.numpy() != [task.goal.label for task in tasks]) and "apply_fast" in caplog.text

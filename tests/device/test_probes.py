@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from sweep.engine.messages import Goal, ProbeTask
+from sweep.attacks.goals import Goal
+from sweep.engine.messages import ProbeTask
 from sweep.engine.prober import measure
 from sweep.errors import InputError
 from sweep.models.bagnet import bagnet17

@@ -1,7 +1,7 @@
-"""State with one row per running cell."""
+"""Batched state: a dataclass whose every field has one row for each running cell."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -23,8 +23,12 @@ class Rows:
         return self._map(lambda column: take(column, rows) if isinstance(column, torch.Tensor) else column[rows])
 
     def span(self, start: int, stop: int) -> Self:
-        """A view, which copies nothing."""
+        """Gives a view of consecutive rows, which copies nothing."""
         return self._map(lambda column: column[start:stop])
+
+    def row(self, row: int) -> Self:
+        """Gives one row, without the cell's axis."""
+        return self._map(lambda column: column[row])
 
     def put(self, rows: np.ndarray, source: Self) -> None:
         for column, values in zip(self.leaves().values(), source.leaves().values(), strict=True):
@@ -47,21 +51,7 @@ class Rows:
             found |= column.leaves(f"{prefix}{name}.") if isinstance(column, Rows) else {prefix + name: column}
         return found
 
-    def read_row(self, row: int) -> dict[str, np.ndarray]:
-        return {
-            name: np.ascontiguousarray(torch.as_tensor(column[row : row + 1]).numpy(force=True))
-            for name, column in self.leaves().items()
-        }
-
-    def write_row(self, row: int, saved: Mapping[str, np.ndarray]) -> None:
-        """Raises ValueError, having changed nothing, if `saved` has another layout."""
-        leaves = self.leaves()
-        if {name: (1, *column.shape[1:]) for name, column in leaves.items()} != {n: a.shape for n, a in saved.items()}:
-            raise ValueError("the snapshot does not fit this attack's state")
-        for name, column in leaves.items():
-            column[row : row + 1] = torch.tensor(saved[name]) if isinstance(column, torch.Tensor) else saved[name]  # type: ignore[assignment]
-
-    def _map(self, change: Callable[[Column], Column]) -> Self:
+    def _map(self, change: Callable[[Column], Any]) -> Self:
         columns = {
             name: column._map(change) if isinstance(column, Rows) else column if column is None else change(column)
             for name, column in vars(self).items()

@@ -1,27 +1,34 @@
-"""The settings that attacks share: budgets and bounds."""
+"""The settings that attacks share: the threat model, and the budgets."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from sweep.settings import LARGEST_COUNT, Settings, setting, whole_levels
+from sweep.attacks.threat import Threat
+from sweep.settings import LARGEST_COUNT, Settings, setting
+
+ROUNDING_QUERIES = 12  # the most that one search for an 8-bit success makes; see `sweep.engine.rounding`
+ROUNDING_SPACING = 2**0.25  # how much the queries must grow between two searches
+
+
+def with_rounding(queries: int) -> int:
+    """Adds to an attack's own queries the most that the engine can spend on rounding its iterates."""
+    return queries + ROUNDING_QUERIES * (2 + int(math.log(queries, ROUNDING_SPACING)))
 
 
 @dataclass(frozen=True)
 class AttackSettings(Settings, ABC):
-    @property
-    def bound(self) -> int:
-        """The most 8-bit levels that a value may move."""
-        return 255
+    """What a job can set of an attack. By default the attack has no bound, and minimises L2."""
 
-    @property
-    def minimises_linf(self) -> bool:
-        """Whether the nearer of two successes is told by L∞ rather than by L2."""
-        return False
+    @cached_property
+    def threat(self) -> Threat:
+        return Threat("l2", math.inf)
 
     @property
     def helpers(self) -> tuple[str, ...]:
-        """The surrogates that it asks for gradients."""
+        """The surrogate models that it asks for gradients."""
         return ()
 
     def with_helpers(self, names: tuple[str, ...]) -> Self:
@@ -47,24 +54,33 @@ def eps_setting(default: float) -> Any:
 
 @dataclass(frozen=True)
 class BoundedSettings(AttackSettings):
+    """The settings of an attack that stays within `eps` of the clean image."""
+
     eps: float = eps_setting(8 / 255)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.fill_level("eps")
 
+    @cached_property
+    def threat(self) -> Threat:
+        return Threat("linf", self.eps)
+
     @property
     def bound(self) -> int:
-        return whole_levels(self.eps)
+        """The most 8-bit levels that a value may move."""
+        return int(self.threat.radius[0])
 
 
 @dataclass(frozen=True)
 class BlackBoxSettings(AttackSettings):
+    """The settings of an attack that has a budget of queries or of iterations. Defaults apply if neither is set."""
+
     default_max_queries: ClassVar[int | None] = None
     default_iterations: ClassVar[int | None] = None
 
     max_queries: int | None = setting(None, "query budget per image", low=1, high=LARGEST_COUNT)
-    iterations: int | None = setting(None, "step budget; naming one budget lifts the other", low=1, high=LARGEST_COUNT)
+    iterations: int | None = setting(None, "iteration budget per image", low=1, high=LARGEST_COUNT)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,0 +1,102 @@
+"""What counts as success, and the losses that say how near a set of logits comes to it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from sweep.attacks.rows import Rows
+from sweep.kernels.margins import logit_margin
+from sweep.kernels.transfer import beside
+
+NO_RIVAL = -1
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What an attack on one image must reach: the target or else any wrong class, with a confidence of `tau`."""
+
+    label: int
+    target: int | None = None
+    tau: float | None = None
+
+    def met_by(self, predicted: int, confidence: float) -> bool:
+        right_class = predicted != self.label if self.target is None else predicted == self.target
+        return right_class and confidence >= (self.tau or 0)
+
+
+@dataclass
+class Goals(Rows):
+    """The goals of a batch of images."""
+
+    own_class: np.ndarray  # the target, which must win; or, untargeted, the label, which must lose
+    targeted: np.ndarray
+    least_odds: np.ndarray  # tau as log-odds; minus infinity without one
+    rival: np.ndarray  # the class that a loss compares with, or NO_RIVAL for the strongest
+
+    @classmethod
+    def of(cls, goals: Sequence[Goal]) -> "Goals":
+        return cls(
+            own_class=np.array([goal.label if goal.target is None else goal.target for goal in goals]),
+            targeted=np.array([goal.target is not None for goal in goals]),
+            least_odds=np.array([np.log(goal.tau / (1 - goal.tau)) if goal.tau else -np.inf for goal in goals]),
+            rival=np.full(len(goals), NO_RIVAL),
+        )
+
+    def assess(self, logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Gives each image's log-odds (NaN if a logit is not finite), its margin, and whether it meets the goal.
+
+        Where the goal asks for more than any wrong class, the margin is the log-odds too.
+        """
+        # In float64, so that a float32 score does not depend on its place in the batch.
+        logits = logits.double()
+        lead, score, safety = _lead(logits, self)[0], log_odds(logits, self), logit_margin(logits)
+        met = torch.minimum(lead, score - beside(logits, self.least_odds)) > safety
+        found = torch.stack([torch.where(safety.isfinite(), score, torch.nan), lead, met]).float().cpu().numpy()
+        any_wrong_class = ~self.targeted & np.isinf(self.least_odds)
+        return found[0], np.where(any_wrong_class, found[1], found[0]), found[2] > 0
+
+    def are_reached(self, logits: torch.Tensor) -> np.ndarray:
+        """Gives the verdict on each image. A tie is no success.
+
+        It asks at most half of the lead that `assess` does, so that rounding cannot take an attack's success away.
+        """
+        lead, compared = _lead(logits.double(), self)
+        is_confident = log_odds(logits.double(), self) >= beside(logits, self.least_odds)
+        return ((lead > logit_margin(compared) / 2) & is_confident).cpu().numpy()
+
+
+Loss = Callable[[torch.Tensor, Goals], torch.Tensor]  # from [N, classes] to one value an image, higher nearer the goal
+
+
+def log_odds(logits: torch.Tensor, goals: Goals) -> torch.Tensor:
+    """The default loss. It orders images as the probability does, but never saturates or underflows."""
+    own = beside(logits, goals.own_class)
+    odds = _log_odds_of(logits, own)
+    score = torch.where(beside(logits, goals.targeted), odds, -odds)
+    # Untargeted with a tau, some one wrong class has to become confident: lowering the label is not enough.
+    if (needs_a_rival := ~goals.targeted & np.isfinite(goals.least_odds)).any():
+        rival = logits.scatter(1, own[:, None], -torch.inf).argmax(dim=1)
+        score = torch.where(beside(logits, needs_a_rival), _log_odds_of(logits, rival), score)
+    return score
+
+
+def margin(logits: torch.Tensor, goals: Goals) -> torch.Tensor:
+    """The loss of Carlini and Wagner: the rival's logit less the label's, or the target's less the rival's."""
+    return _lead(logits, goals, goals.rival)[0]
+
+
+def _lead(logits: torch.Tensor, goals: Goals, rival: np.ndarray | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+    """Gives the wanted class's lead, and the two logits that it is the difference of."""
+    place = beside(logits, goals.own_class)[:, None]
+    own, other = logits.gather(1, place)[:, 0], logits.scatter(1, place, -torch.inf).amax(dim=1)
+    if rival is not None and (rival != NO_RIVAL).any():
+        named = logits.gather(1, beside(logits, rival.clip(0))[:, None])[:, 0]
+        other = torch.where(beside(logits, rival != NO_RIVAL), named, other)
+    return torch.where(beside(logits, goals.targeted), own - other, other - own), torch.stack([own, other], dim=1)
+
+
+def _log_odds_of(logits: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:
+    others = logits.scatter(1, chosen[:, None], -torch.inf).logsumexp(dim=1)
+    return logits.gather(1, chosen[:, None])[:, 0] - others

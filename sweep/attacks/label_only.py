@@ -1,0 +1,54 @@
+"""What the label-only attacks share: finding a first adversarial image, and bisecting from one to the boundary."""
+
+from abc import ABC
+from dataclasses import dataclass
+
+import torch
+
+from sweep.attacks.base import Feedback, Stop
+from sweep.attacks.generators import Cell, Ended, GeneratorAttack, Query, Steps
+from sweep.kernels.noise import random_uniform
+
+START_TRIES = 100
+_BLOCK_SIDES = 1, 2, 4, 8, 16, 32
+
+
+@dataclass(frozen=True)
+class LabelOnlyAttack(GeneratorAttack, ABC):
+    """An attack that is told only whether the goal is met. It spends its whole budget on getting nearer.
+
+    Its result is the nearest image that it gave to `cell.keep`, stretched until it is a success with 8 bits.
+    """
+
+    feedback = Feedback.LABELS
+    stops_at_goal = False
+
+
+def find_start(cell: Cell) -> Steps:
+    """Gives the noise of a first adversarial image: the cell's own start, or else a random one.
+
+    Random images come in blocks of 1 to 32 pixels, which between them reach many classes.
+    """
+    for attempt in range(START_TRIES):
+        image = cell.start
+        if attempt or image is None:
+            side = _BLOCK_SIDES[attempt % len(_BLOCK_SIDES)]
+            rows, columns = (
+                torch.arange(each, device=cell.clean.device) // side * side for each in cell.clean.shape[1:]
+            )
+            image = random_uniform(cell.keys("start", 1), cell.clean.shape, cell.clean)[0][:, rows[:, None], columns]
+        if (yield Query(image)).met:
+            return cell.keep(image)
+    raise Ended(Stop.NO_START)
+
+
+def bisect(cell: Cell, noise: torch.Tensor, tolerance: float) -> Steps:
+    """Shrinks adversarial noise until it is only just adversarial, to within a share of its length, and gives it."""
+    low, high, distance = 0.0, 1.0, cell.distance(noise)
+    while high - low > tolerance or high - low == 1:
+        middle = (low + high) / 2
+        if (yield Query(cell.image(cell.threat.shrunk(noise, middle, distance)))).met:
+            high = middle
+        else:
+            low = middle
+    return cell.keep(cell.image(cell.threat.shrunk(noise, high, distance)))
