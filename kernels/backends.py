@@ -1,5 +1,6 @@
 """The ways to run a network faster than its own module does, and the batch size at which each is fastest."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -78,10 +79,13 @@ def tuned(name: str, forward: Forward, timed: Forward, image: torch.Tensor, larg
 
 def _seconds_per_image(forward: Forward, image: torch.Tensor, size: int) -> float:
     images = image.repeat(size, 1, 1, 1)
+    # On a CPU this thread's own time is taken, or other programs' work would make a large batch look slow.
+    clock = time.perf_counter if image.is_cuda else time.thread_time
     times: list[float] = []
-    # The first pass warms up.
-    while len(times) < 2 or sum(times[1:]) < _TUNING_SECONDS:
-        start = time.perf_counter()
+    warm_at = math.inf
+    while len(times) < 2 or time.perf_counter() < warm_at + _TUNING_SECONDS:
+        start = clock()
         forward(images).cpu()
-        times.append(time.perf_counter() - start)
-    return min(times) / size
+        times.append(clock() - start)
+        warm_at = min(warm_at, time.perf_counter())
+    return max(min(times), 1e-6) / size
