@@ -13,14 +13,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweep.kernels.transfer import beside
+from sweep.kernels.tensors import to_device
 from sweep.kernels.triton_fallback import triton_or_torch
 
 MUTATIONS = 2
 
 
 @dataclass(frozen=True)
-class Brood:
+class Generation:
     """How to make each child. Arrays are [cells, slots, ...] unless noted, and slots are numbered within the cell."""
 
     parent: np.ndarray
@@ -32,33 +32,35 @@ class Brood:
     bound: np.ndarray  # [cells], in 8-bit levels
 
 
-def breed(population: torch.Tensor, clean: torch.Tensor, brood: Brood) -> torch.Tensor:
+def breed(population: torch.Tensor, clean: torch.Tensor, generation: Generation) -> torch.Tensor:
     """The next population."""
     if population.is_cuda:
-        return triton_or_torch("evolve_triton", "breed_triton", _breed_with_torch, population, clean, brood)
-    return torch.from_numpy(_breed(population.numpy(), clean.numpy(), brood, np.asarray))
+        return triton_or_torch("evolve_triton", "breed_triton", _breed_with_torch, population, clean, generation)
+    return torch.from_numpy(_breed(population.numpy(), clean.numpy(), generation, np.asarray))
 
 
-def _breed_with_torch(population: torch.Tensor, clean: torch.Tensor, brood: Brood) -> torch.Tensor:
-    return _breed(population, clean, brood, partial(beside, clean))
+def _breed_with_torch(population: torch.Tensor, clean: torch.Tensor, generation: Generation) -> torch.Tensor:
+    return _breed(population, clean, generation, partial(to_device, clean))
 
 
-def _breed(population: Any, clean: Any, brood: Brood, to_device: Callable[[np.ndarray], Any]) -> Any:
+def _breed(population: Any, clean: Any, generation: Generation, to_device: Callable[[np.ndarray], Any]) -> Any:
     """Breeds NumPy arrays or tensors. Positions are worked out on the host, and pixels stay where they are."""
-    children = population[to_device(np.arange(len(population))[:, None]), to_device(brood.parent)]
+    children = population[to_device(np.arange(len(population))[:, None]), to_device(generation.parent)]
     for mutation in range(MUTATIONS):
-        _mutate(children, clean, brood, mutation, to_device)
-    _cross_over(children, brood, to_device)
+        _mutate(children, clean, generation, mutation, to_device)
+    _cross_over(children, generation, to_device)
     return children
 
 
-def _mutate(children: Any, clean: Any, brood: Brood, mutation: int, to_device: Callable[[np.ndarray], Any]) -> None:
+def _mutate(
+    children: Any, clean: Any, generation: Generation, mutation: int, to_device: Callable[[np.ndarray], Any]
+) -> None:
     """Touches only the drawn positions, a sixtieth of the image on average."""
     library: Any = torch if isinstance(children, torch.Tensor) else np
     size = math.prod(clean.shape[1:])
-    draws = brood.draws[..., mutation]
+    draws = generation.draws[..., mutation]
     per_child, per_cell = draws.ravel(), draws.sum(axis=1)
-    key = brood.key[..., mutation].ravel().repeat(per_child)
+    key = generation.key[..., mutation].ravel().repeat(per_child)
 
     position = _mix32(key + _count_within(per_child, np.uint32)).astype(np.int64)
     position *= size
@@ -68,21 +70,21 @@ def _mutate(children: Any, clean: Any, brood: Brood, mutation: int, to_device: C
 
     base = clean.take(to_device(position + (np.arange(len(clean)) * size).repeat(per_cell)))
     position += (np.arange(per_child.size) * size).repeat(per_child)
-    step, bound = (levels.astype(np.int16).repeat(per_cell) for levels in (brood.step, brood.bound))
+    step, bound = (levels.astype(np.int16).repeat(per_cell) for levels in (generation.step, generation.bound))
     drawn, move, reach = to_device(position), to_device((2 * upward - 1) * step), to_device(bound)
     moved = (base + children.take(drawn)) + move
     moved = library.minimum(library.maximum(moved, base - reach), base + reach).clip(0, 255)
     children.reshape(-1)[drawn] = library.asarray(moved, dtype=library.uint8) - base
 
 
-def _cross_over(children: Any, brood: Brood, to_device: Callable[[np.ndarray], Any]) -> None:
-    cell, child = np.nonzero(brood.box[..., 3] * brood.box[..., 4])
-    channel, top, left, height, width = brood.box[cell, child].T
+def _cross_over(children: Any, generation: Generation, to_device: Callable[[np.ndarray], Any]) -> None:
+    cell, child = np.nonzero(generation.box[..., 3] * generation.box[..., 4])
+    channel, top, left, height, width = generation.box[cell, child].T
     corner = np.ravel_multi_index((cell, child, channel, top, left), children.shape)
     row_start = corner.repeat(height) + _count_within(height, np.int64) * children.shape[-1]
     row_length = width.repeat(height)
     position = row_start.repeat(row_length) + _count_within(row_length, np.int64)
-    to_donor = (brood.donor[cell, child] - child) * math.prod(children.shape[2:])
+    to_donor = (generation.donor[cell, child] - child) * math.prod(children.shape[2:])
     children.reshape(-1)[to_device(position)] = children.take(to_device(position + to_donor.repeat(height * width)))
 
 

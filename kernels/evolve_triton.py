@@ -5,8 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
-from sweep.kernels.evolve import MUTATIONS, Brood
-from sweep.kernels.transfer import beside
+from sweep.kernels.evolve import MUTATIONS, Generation
+from sweep.kernels.tensors import to_device
 
 BLOCK = 1024
 
@@ -75,18 +75,21 @@ def breed_kernel(
     tl.store(children + child * size + position, ((pixel - base) & 255).to(tl.uint8), inside)
 
 
-def breed_triton(population: torch.Tensor, clean: torch.Tensor, brood: Brood) -> torch.Tensor:
+def breed_triton(population: torch.Tensor, clean: torch.Tensor, generation: Generation) -> torch.Tensor:
     cells, slots, _, height, width = population.shape
     size, count = clean[0].numel(), cells * slots
     first_slot = np.arange(cells)[:, None] * slots
     scalars = np.broadcast_arrays(
-        brood.parent + first_slot, brood.donor + first_slot, brood.step[:, None], brood.bound[:, None]
+        generation.parent + first_slot,
+        generation.donor + first_slot,
+        generation.step[:, None],
+        generation.bound[:, None],
     )
-    columns = [np.stack(scalars, axis=-1), brood.box, brood.key, brood.draws]
-    recipe = beside(population, np.concatenate(columns, axis=-1, dtype=np.int64))
+    columns = [np.stack(scalars, axis=-1), generation.box, generation.key, generation.draws]
+    recipe = to_device(population, np.concatenate(columns, axis=-1, dtype=np.int64))
 
     moves = torch.zeros((count, MUTATIONS, size), dtype=torch.int8, device=population.device)
-    blocks_of_draws = max(1, triton.cdiv(int(brood.draws.max()), BLOCK))
+    blocks_of_draws = max(1, triton.cdiv(int(generation.draws.max()), BLOCK))
     mark_kernel[(count, blocks_of_draws, MUTATIONS)](recipe, moves, size, BLOCK)
     children = torch.empty_like(population)
     breed_kernel[(count, triton.cdiv(size, BLOCK))](

@@ -12,14 +12,16 @@ import torch
 from torch.nn import functional
 
 from sweep.kernels.draws import GOLDEN_RATIO, MIXING_ROUNDS
-from sweep.kernels.transfer import beside
+from sweep.kernels.tensors import to_device
 
 _EVERY_BYTE = 0x0101010101010101
 
 
 def random_words(keys: np.ndarray, count: int, like: torch.Tensor) -> torch.Tensor:
     """[keys, count] of SplitMix64, as int64 because torch lacks arithmetic on uint64."""
-    words = beside(like, keys.view(np.int64))[:, None] + torch.arange(count, device=like.device) * _signed(GOLDEN_RATIO)
+    words = to_device(like, keys.view(np.int64))[:, None] + torch.arange(count, device=like.device) * _signed(
+        GOLDEN_RATIO
+    )
     for shift, factor in MIXING_ROUNDS:
         words ^= (words >> shift).bitwise_and_((1 << 64 - shift) - 1)
         if factor != 1:
@@ -79,7 +81,7 @@ def largest(noise: torch.Tensor) -> torch.Tensor:
 def are_below(values: torch.Tensor, edges: np.ndarray) -> torch.Tensor:
     """With an edge for each image. On the CPU, NumPy compares ten times as fast as torch."""
     edges = edges.reshape(-1, 1, 1, 1)
-    return values < beside(values, edges) if values.is_cuda else torch.from_numpy(values.numpy() < edges)
+    return values < to_device(values, edges) if values.is_cuda else torch.from_numpy(values.numpy() < edges)
 
 
 def _signed(value: int) -> int:

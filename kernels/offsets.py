@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from sweep.kernels.transfer import beside
+from sweep.kernels.tensors import to_device
 from sweep.kernels.triton_fallback import triton_or_torch
 
 
@@ -20,7 +20,7 @@ def offsets_to_input(population: torch.Tensor, clean: torch.Tensor, cell: np.nda
 
 
 def _with_torch(population: torch.Tensor, clean: torch.Tensor, cell: np.ndarray, slot: np.ndarray) -> torch.Tensor:
-    cells, slots = beside(clean, cell), beside(clean, slot)
+    cells, slots = to_device(clean, cell), to_device(clean, slot)
     images = population[cells, slots].add_(clean[cells]).float()
     # Given a plain number, a GPU multiplies by its reciprocal, which is not exact.
     return images.div_(images.new_full((), 255))

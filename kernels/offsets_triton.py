@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sweep.kernels.transfer import beside
+from sweep.kernels.tensors import to_device
 
 BLOCK = 1024
 
@@ -35,6 +35,6 @@ def offsets_to_input_triton(
 ) -> torch.Tensor:
     slots, size = population.shape[1], clean[0].numel()
     images = torch.empty((len(cell), *clean.shape[1:]), device=clean.device)
-    chosen = beside(clean, cell * slots + slot)
+    chosen = to_device(clean, cell * slots + slot)
     offsets_kernel[(len(cell), triton.cdiv(size, BLOCK))](chosen, population, clean, images, slots, size, BLOCK)
     return images

@@ -13,7 +13,7 @@ from sweep.attacks.simple import Answer, SimpleAttack
 from sweep.attacks.threat import Threat
 from sweep.defenses.base import Defense
 from sweep.kernels.noise import random_normal, random_signs, random_uniform
-from sweep.kernels.transfer import beside, per_image, take
+from sweep.kernels.tensors import per_image, take, to_device
 from sweep.probes.simple import SimpleProbe
 from sweep.settings import setting
 

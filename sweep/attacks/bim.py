@@ -16,7 +16,7 @@ from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BoundedSettings
 from sweep.errors import InputError
-from sweep.kernels.transfer import take
+from sweep.kernels.tensors import take
 from sweep.settings import LARGEST_COUNT, check_pixel_distance, meant_level, setting
 
 

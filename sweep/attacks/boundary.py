@@ -19,7 +19,7 @@ from sweep.attacks.generators import Cell, Checkpoint, Query, Saved, Steps
 from sweep.attacks.label_only import START_TRIES, LabelOnlyAttack, bisect, find_start
 from sweep.attacks.settings import with_rounding
 from sweep.kernels.noise import random_signs
-from sweep.kernels.transfer import images_per_block
+from sweep.kernels.tensors import images_per_block
 from sweep.settings import setting
 
 SAMPLES, TRIALS, ADAPTATION = 20, 25, 0.667

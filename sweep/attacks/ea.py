@@ -20,7 +20,7 @@ from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BlackBoxSettings, BoundedSettings
 from sweep.kernels.draws import Draws
-from sweep.kernels.evolve import Brood, breed
+from sweep.kernels.evolve import Generation, breed
 from sweep.kernels.offsets import offsets_to_input
 from sweep.settings import check_pixel_distance, meant_level, setting
 
@@ -78,15 +78,15 @@ class Ea(Attack[EaSettings, EaState]):
         )
 
     def ask(self, cells: Cells, state: EaState) -> Ask:
-        brood, size = plan_generation(cells, state)
-        offsets = breed(state.offsets, cells.clean, brood)
+        generation, size = plan_generation(cells, state)
+        offsets = breed(state.offsets, cells.clean, generation)
         # At first every elite is the clean image, so the last of them is scored for all.
         first_asked = np.where(cells.rounds == 0, ELITE - 1, ELITE)
         cell, slot = np.nonzero((np.arange(SLOTS) >= first_asked[:, None]) & (np.arange(SLOTS) < size[:, None]))
         return Ask(
             owner=cell,
             images=lambda rows: offsets_to_input(offsets, cells.clean, cell[rows], slot[rows]),
-            memo=(offsets, size, slot, brood.parent[:, :ELITE]),
+            memo=(offsets, size, slot, generation.parent[:, :ELITE]),
         )
 
     def tell(self, cells: Cells, state: EaState, ask: Ask, answers: Answers) -> bool:
@@ -99,7 +99,7 @@ class Ea(Attack[EaSettings, EaState]):
         return True
 
 
-def plan_generation(cells: Cells, state: EaState) -> tuple[Brood, np.ndarray]:
+def plan_generation(cells: Cells, state: EaState) -> tuple[Generation, np.ndarray]:
     """Every random choice of one generation, and the size of the population that it makes."""
     draws, as_authors = cells.draws(), state.as_authors[:, None]
     ranking = np.argsort(-state.fitness, axis=1, kind="stable")
@@ -127,7 +127,9 @@ def plan_generation(cells: Cells, state: EaState) -> tuple[Brood, np.ndarray]:
     source = np.where(slot < ELITE + offspring_size, source, 0)
     donor, box = _plan_crossover(draws, offspring_size, as_authors, cells.shape)
     key, count = _pick(key, source[..., None]), mutated[source] * positions
-    return Brood(_pick(parent, source), key, count, donor, box, state.step, cells.bound), ELITE + offspring_size[:, 0]
+    return Generation(_pick(parent, source), key, count, donor, box, state.step, cells.bound), ELITE + offspring_size[
+        :, 0
+    ]
 
 
 def _resample(draws: Draws, name: str, size: int, as_authors: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from sweep.attacks.goals import NO_RIVAL, Loss, log_odds
 from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BlackBoxSettings
 from sweep.kernels.draws import Draws
-from sweep.kernels.transfer import peek
+from sweep.kernels.tensors import view_rows
 
 _QUERIES_BETWEEN_COPIES = 32  # copying a checkpoint costs about as much as a query of a small model
 _SAVED_OF_A_CELL = "nearest", "nearest_distance", "queries_left"
@@ -54,7 +54,7 @@ class Checkpoint:
     saved: Saved
 
 
-class Ended(Exception):
+class GiveUp(Exception):
     """Ends an attack from inside a phase, for the given `Stop` reason."""
 
 
@@ -144,8 +144,8 @@ class Program:
                 if self._uncopied >= _QUERIES_BETWEEN_COPIES and answers is not None:
                     self.checkpoint, self._uncopied = self._copy(step.saved), 0
                 step = next(self._steps)
-        except (StopIteration, Ended) as end:
-            self.query, self.stop = None, Stop(end.args[0] if isinstance(end, Ended) else Stop.CONVERGED)
+        except (StopIteration, GiveUp) as end:
+            self.query, self.stop = None, Stop(end.args[0] if isinstance(end, GiveUp) else Stop.CONVERGED)
             return
         if not isinstance(step, Query):
             raise TypeError(f"run must yield a Query or a Checkpoint, not a {type(step).__name__}")
@@ -228,5 +228,5 @@ def _as_ask(row: int, query: Query, shape: torch.Size) -> Ask:
         if images.shape[-3:] != shape or images.ndim > 4:
             raise ValueError(f"a query must have the shape {tuple(shape)}, or be a batch of those")
         is_single, batch = images.ndim == 3, images.detach().float().reshape(-1, *shape)
-        images, count = lambda rows: batch if len(rows) == len(batch) else peek(batch, rows), len(batch)
+        images, count = lambda rows: batch if len(rows) == len(batch) else view_rows(batch, rows), len(batch)
     return Ask(np.full(count, row), images, (row, is_single), False, query.without_gradient, query.loss, query.rival)

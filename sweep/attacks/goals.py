@@ -8,7 +8,7 @@ import torch
 
 from sweep.attacks.rows import Rows
 from sweep.kernels.margins import logit_margin
-from sweep.kernels.transfer import beside
+from sweep.kernels.tensors import to_device
 
 NO_RIVAL = -1
 
@@ -52,7 +52,7 @@ class Goals(Rows):
         # In float64, so that a float32 score does not depend on its place in the batch.
         logits = logits.double()
         lead, score, safety = _lead(logits, self)[0], log_odds(logits, self), logit_margin(logits)
-        met = torch.minimum(lead, score - beside(logits, self.least_odds)) > safety
+        met = torch.minimum(lead, score - to_device(logits, self.least_odds)) > safety
         found = torch.stack([torch.where(safety.isfinite(), score, torch.nan), lead, met]).float().cpu().numpy()
         any_wrong_class = ~self.targeted & np.isinf(self.least_odds)
         return found[0], np.where(any_wrong_class, found[1], found[0]), found[2] > 0
@@ -63,7 +63,7 @@ class Goals(Rows):
         It asks at most half of the lead that `assess` does, so that rounding cannot take an attack's success away.
         """
         lead, compared = _lead(logits.double(), self)
-        is_confident = log_odds(logits.double(), self) >= beside(logits, self.least_odds)
+        is_confident = log_odds(logits.double(), self) >= to_device(logits, self.least_odds)
         return ((lead > logit_margin(compared) / 2) & is_confident).cpu().numpy()
 
 
@@ -72,13 +72,13 @@ Loss = Callable[[torch.Tensor, Goals], torch.Tensor]  # from [N, classes] to one
 
 def log_odds(logits: torch.Tensor, goals: Goals) -> torch.Tensor:
     """The default loss. It orders images as the probability does, but never saturates or underflows."""
-    own = beside(logits, goals.own_class)
+    own = to_device(logits, goals.own_class)
     odds = _log_odds_of(logits, own)
-    score = torch.where(beside(logits, goals.targeted), odds, -odds)
+    score = torch.where(to_device(logits, goals.targeted), odds, -odds)
     # Untargeted with a tau, some one wrong class has to become confident: lowering the label is not enough.
     if (needs_a_rival := ~goals.targeted & np.isfinite(goals.least_odds)).any():
         rival = logits.scatter(1, own[:, None], -torch.inf).argmax(dim=1)
-        score = torch.where(beside(logits, needs_a_rival), _log_odds_of(logits, rival), score)
+        score = torch.where(to_device(logits, needs_a_rival), _log_odds_of(logits, rival), score)
     return score
 
 
@@ -89,12 +89,12 @@ def margin(logits: torch.Tensor, goals: Goals) -> torch.Tensor:
 
 def _lead(logits: torch.Tensor, goals: Goals, rival: np.ndarray | None = None) -> tuple[torch.Tensor, torch.Tensor]:
     """Gives the wanted class's lead, and the two logits that it is the difference of."""
-    place = beside(logits, goals.own_class)[:, None]
+    place = to_device(logits, goals.own_class)[:, None]
     own, other = logits.gather(1, place)[:, 0], logits.scatter(1, place, -torch.inf).amax(dim=1)
     if rival is not None and (rival != NO_RIVAL).any():
-        named = logits.gather(1, beside(logits, rival.clip(0))[:, None])[:, 0]
-        other = torch.where(beside(logits, rival != NO_RIVAL), named, other)
-    return torch.where(beside(logits, goals.targeted), own - other, other - own), torch.stack([own, other], dim=1)
+        named = logits.gather(1, to_device(logits, rival.clip(0))[:, None])[:, 0]
+        other = torch.where(to_device(logits, rival != NO_RIVAL), named, other)
+    return torch.where(to_device(logits, goals.targeted), own - other, other - own), torch.stack([own, other], dim=1)
 
 
 def _log_odds_of(logits: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:

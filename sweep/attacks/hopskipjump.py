@@ -19,7 +19,7 @@ from sweep.attacks.label_only import START_TRIES, LabelOnlyAttack, bisect, find_
 from sweep.attacks.settings import with_rounding
 from sweep.attacks.threat import Threat
 from sweep.kernels.noise import norms, random_signs, upsampled
-from sweep.kernels.transfer import beside, images_per_block
+from sweep.kernels.tensors import images_per_block, to_device
 from sweep.settings import setting
 
 _PROBES_A_QUERY = 64
@@ -74,10 +74,10 @@ class HopSkipJump(LabelOnlyAttack):
             met = (yield Query(probes, len(keys))).met.astype(np.int64)
             # The probes are made again rather than kept, a few at a time.
             for rows in np.array_split(np.arange(len(keys)), math.ceil(len(keys) / images_per_block(sums))):
-                sums.index_add_(0, beside(x, met[rows]), random_signs(keys[rows], coarse, x))
+                sums.index_add_(0, to_device(x, met[rows]), random_signs(keys[rows], coarse, x))
             counts += np.bincount(met, minlength=2)
         # Up to a positive factor, this difference of means is the paper's estimate with its baseline subtracted.
-        missed, hit = sums / beside(x, counts.clip(1)).view(2, 1, 1, 1)
+        missed, hit = sums / to_device(x, counts.clip(1)).view(2, 1, 1, 1)
         return cell.threat.steepest(upsampled((hit - missed)[None], shape))[0]
 
     def step_along(self, cell: Cell, x: torch.Tensor, v: torch.Tensor, t: int) -> Steps:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from sweep.attacks.base import Feedback, Stop
-from sweep.attacks.generators import Cell, Ended, GeneratorAttack, Query, Steps
+from sweep.attacks.generators import Cell, GeneratorAttack, GiveUp, Query, Steps
 from sweep.kernels.noise import random_uniform
 
 START_TRIES = 100
@@ -39,7 +39,7 @@ def find_start(cell: Cell) -> Steps:
             image = random_uniform(cell.keys("start", 1), cell.clean.shape, cell.clean)[0][:, rows[:, None], columns]
         if (yield Query(image)).met:
             return cell.keep(image)
-    raise Ended(Stop.NO_START)
+    raise GiveUp(Stop.NO_START)
 
 
 def bisect(cell: Cell, noise: torch.Tensor, tolerance: float) -> Steps:

@@ -18,7 +18,7 @@ from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BlackBoxSettings, BoundedSettings, eps_setting
 from sweep.kernels.noise import are_below, random_shorts, random_signs, random_uniform
-from sweep.kernels.transfer import beside, per_image, take
+from sweep.kernels.tensors import per_image, take, to_device
 from sweep.settings import setting
 
 POPULATION = 5
@@ -133,7 +133,7 @@ class Mga(Attack[MgaSettings, MgaState]):
 def _climb(cells: Cells, state: MgaState, individual: np.ndarray, gradient: torch.Tensor) -> None:
     """One MI-FGSM step. The last one leaves its signs in the population."""
     assert state.transfer is not None
-    cell, places = individual // POPULATION, beside(gradient, individual)
+    cell, places = individual // POPULATION, to_device(gradient, individual)
     clean = take(cells.clean, cell)
     levels, momentum = (each.flatten(0, 1) for each in (state.transfer.levels, state.transfer.momentum))
     momentum.index_add_(0, places, gradient / gradient.abs().sum(dim=(1, 2, 3), keepdim=True).clamp(min=1e-6))
@@ -157,7 +157,7 @@ def _cross_over_and_mutate(cells: Cells, state: MgaState, winner: np.ndarray, lo
         below(kept_and_flipped + crossover) ^ below(kept_and_flipped), take(pixels, winner), take(pixels, loser)
     )
     child ^= take(state.low, cell).bitwise_xor_(take(state.high, cell)).mul_(below(mutation).view(torch.uint8))
-    pixels.index_copy_(0, beside(pixels, loser), child)
+    pixels.index_copy_(0, to_device(pixels, loser), child)
     state.fitness.flat[loser] = np.nan
 
 

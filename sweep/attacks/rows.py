@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from sweep.kernels.transfer import beside, take
+from sweep.kernels.tensors import take, to_device
 
 Column = np.ndarray | torch.Tensor
 
@@ -32,7 +32,7 @@ class Rows:
 
     def put(self, rows: np.ndarray, source: Self) -> None:
         for column, values in zip(self.leaves().values(), source.leaves().values(), strict=True):
-            column[beside(column, rows) if isinstance(column, torch.Tensor) else rows] = values  # type: ignore
+            column[to_device(column, rows) if isinstance(column, torch.Tensor) else rows] = values  # type: ignore
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

@@ -20,7 +20,7 @@ import torch
 from sweep.attacks.base import Answers, Ask, Cells, Feedback, FloatAttack
 from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BlackBoxSettings, with_rounding
-from sweep.kernels.transfer import beside, per_image, take
+from sweep.kernels.tensors import per_image, take, to_device
 from sweep.settings import check_pixel_distance, setting
 
 
@@ -114,7 +114,7 @@ class Simba(FloatAttack[SimbaSettings, SimbaState]):
 
 
 def _with_planes(images: torch.Tensor, rows: np.ndarray, channel: np.ndarray, planes: torch.Tensor) -> torch.Tensor:
-    images.view(-1, *planes.shape[1:]).index_copy_(0, beside(images, rows * images.shape[1] + channel), planes)
+    images.view(-1, *planes.shape[1:]).index_copy_(0, to_device(images, rows * images.shape[1] + channel), planes)
     return images
 
 

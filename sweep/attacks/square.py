@@ -15,7 +15,7 @@ import torch
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BlackBoxSettings, BoundedSettings, eps_setting
-from sweep.kernels.transfer import beside, peek, take
+from sweep.kernels.tensors import take, to_device, view_rows
 from sweep.settings import setting
 
 # A square's area halves at each of these shares of the budget.
@@ -76,14 +76,14 @@ class Square(Attack[SquareSettings, SquareState]):
         first, second = painted(pattern), painted(pattern ^ (1 + draws.below("other signs", 2**channels - 1, 1)))
         after = torch.where((first == before).all(dim=(1, 2), keepdim=True), second, first)
         # The first round scores the stripes.
-        after = torch.where(beside(after, cells.rounds > 0).view(-1, 1, 1), after, before)
+        after = torch.where(to_device(after, cells.rounds > 0).view(-1, 1, 1), after, before)
         candidates = state.pixels.flatten(2).scatter(2, window, after).view_as(state.pixels)
-        return Ask(np.arange(len(cells)), lambda rows: peek(candidates, rows).float().div_(255), candidates)
+        return Ask(np.arange(len(cells)), lambda rows: view_rows(candidates, rows).float().div_(255), candidates)
 
     def tell(self, cells: Cells, state: SquareState, ask: Ask, answers: Answers) -> np.ndarray:
         assert answers.margin is not None
         if len(cell := np.flatnonzero(answers.margin > state.score)):
-            state.pixels.index_copy_(0, beside(state.pixels, cell), take(ask.memo, cell))
+            state.pixels.index_copy_(0, to_device(state.pixels, cell), take(ask.memo, cell))
             state.score[cell] = answers.margin[cell]
         return cells.rounds > 0
 
@@ -94,7 +94,7 @@ def _window(cells: Cells, state: SquareState) -> torch.Tensor:
     area = state.area / 2.0 ** np.searchsorted(HALVINGS, cells.steps / state.budget)
     side = np.clip(np.rint(np.sqrt(area * extent.prod())), 1, max(1, extent.min() - 1)).astype(np.int64)[:, None]
     corner = cells.draws().below("corner", extent - side + 1, 2)
-    lines = beside(cells.clean, corner[..., None] + np.minimum(np.arange(side.max()), side - 1)[:, None])
+    lines = to_device(cells.clean, corner[..., None] + np.minimum(np.arange(side.max()), side - 1)[:, None])
     return (
         (lines[:, 0, :, None] * cells.shape[2] + lines[:, 1, None])
         .view(len(cells), 1, -1)
@@ -103,4 +103,4 @@ def _window(cells: Cells, state: SquareState) -> torch.Tensor:
 
 
 def _painted(clean: torch.Tensor, levels: np.ndarray) -> torch.Tensor:
-    return (clean + beside(clean, levels.astype(np.int16))).clamp_(0, 255).to(torch.uint8)
+    return (clean + to_device(clean, levels.astype(np.int16))).clamp_(0, 255).to(torch.uint8)

@@ -9,7 +9,7 @@ import torch
 from sweep.attacks.rows import Rows
 from sweep.kernels.noise import norms, random_normal, random_uniform
 from sweep.kernels.sign_step import sign_step
-from sweep.kernels.transfer import beside, per_image
+from sweep.kernels.tensors import per_image, to_device
 from sweep.settings import meant_level, whole_levels
 
 
@@ -71,7 +71,7 @@ class Threat(Rows):
         if self.is_l2.any():
             return self.project(self.steepest(gradient).mul_(per_image(levels, size)).add_(levels), clean)
         each = (
-            beside(levels, np.broadcast_to(values, len(levels)).astype(np.float32)) for values in (size, self.radius)
+            to_device(levels, np.broadcast_to(values, len(levels)).astype(np.float32)) for values in (size, self.radius)
         )
         return sign_step(levels, gradient, clean, *each)
 
@@ -90,8 +90,11 @@ class Threat(Rows):
         is_ball = np.broadcast_to(self.is_l2 & np.isfinite(self.radius), len(levels))
         rounded = levels.round()
         if is_ball.any():
-            rows, radius = beside(levels, np.flatnonzero(is_ball)), np.broadcast_to(self.radius, len(levels))[is_ball]
-            rounded[rows] = _rounded_in_ball(levels[rows] - clean[rows], beside(levels, radius)) + clean[rows]
+            rows, radius = (
+                to_device(levels, np.flatnonzero(is_ball)),
+                np.broadcast_to(self.radius, len(levels))[is_ball],
+            )
+            rounded[rows] = _rounded_in_ball(levels[rows] - clean[rows], to_device(levels, radius)) + clean[rows]
         return rounded
 
 

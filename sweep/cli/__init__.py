@@ -1,7 +1,6 @@
 """The `sweep` command. Each command imports what it needs, so that help and queries never wait for torch or Ray."""
 
 import gc
-import importlib.metadata
 import math
 import sys
 from enum import StrEnum
@@ -13,6 +12,7 @@ import typer
 from sweep.driver.fleet import PATIENCE_SECONDS, Fleet
 from sweep.errors import InputError
 from sweep.settings import fraction
+from sweep.versions import version_of
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -58,7 +58,7 @@ class Format(StrEnum):
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        print(f"advsweep {importlib.metadata.version('advsweep')}")
+        print(f"advsweep {version_of('advsweep') or '(not installed)'}")
         raise typer.Exit
 
 

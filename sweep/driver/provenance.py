@@ -1,6 +1,5 @@
 """The rows that say what a run was made with."""
 
-import importlib.metadata
 import json
 import os
 import platform
@@ -10,6 +9,7 @@ from typing import Any
 from sweep.models.trained import untrained
 from sweep.planning.study import Study
 from sweep.planning.subjects import Subject
+from sweep.versions import version_of
 
 _PACKAGES = ("advsweep", "torch", "torchvision", "timm", "onnxruntime", "ray", "numpy", "pillow", "polars")
 
@@ -44,7 +44,7 @@ def training_rows(study: Study) -> list[dict[str, Any]]:
 
 
 def run_row(study: Study, run_id: str) -> dict[str, Any]:
-    versions = {"python": platform.python_version()} | {name: importlib.metadata.version(name) for name in _PACKAGES}
+    versions = {"python": platform.python_version()} | {name: version_of(name) for name in _PACKAGES}
     return {
         "run_id": run_id,
         "job": study.job.name,

@@ -15,7 +15,7 @@ from sweep.engine.messages import NOT_FINITE, AttackRun, AttackTask, Failure
 from sweep.engine.oracle import Oracle
 from sweep.engine.results import Ended, settle
 from sweep.engine.running import Running
-from sweep.engine.stages import Itinerary
+from sweep.engine.stages import StagedCell
 from sweep.kernels.execution import Disagreement, Runner, torch_threads
 
 # A round this long hides the cost of its own bookkeeping.
@@ -35,7 +35,7 @@ class Batcher:
         batches = max(1, round(_ROUND_SECONDS / (backend.seconds_per_image * backend.batch_size)))
         self.capacity = math.ceil(batches * backend.batch_size / kind.width)
         self.waiting: deque[AttackTask] = deque()
-        self._admitted: dict[str, Itinerary] = {}
+        self._admitted: dict[str, StagedCell] = {}
         self._batches: dict[type[AttackKind], _Batch] = {}  # an ensemble has one for each attack of its stages
         self._round: Iterator[None] | None = None
         self.rounds, self._round_seconds = 0, 0.0
@@ -105,7 +105,7 @@ class Batcher:
         """Plays one round of the fullest batch, and yields after each pass through the model."""
         # The first cell comes alone, since its size decides how many fit in memory.
         while self.waiting and len(self._admitted) < (self.capacity if self._batches else 1):
-            cell = Itinerary(self.kind, self.waiting.popleft(), has_fallen_back=self.oracle.has_fallen_back)
+            cell = StagedCell(self.kind, self.waiting.popleft(), has_fallen_back=self.oracle.has_fallen_back)
             self._admitted[cell.task.key] = cell
             self._enter(cell)
         batch = max(self._batches.values(), key=len)
@@ -118,7 +118,7 @@ class Batcher:
         if ended.any():
             self._retire(batch, running, np.flatnonzero(ended))
 
-    def _enter(self, cell: Itinerary) -> None:
+    def _enter(self, cell: StagedCell) -> None:
         if cell.kind not in self._batches:
             self._batches[cell.kind] = batch = _Batch(cell.kind)
             columns = Running.start(batch.attack, [cell.stage_task], [1], self.runner.device).leaves().values()
@@ -156,7 +156,7 @@ class _Batch:
         self.attack = kind.batched()
         self.running: Running | None = None
         self.rows: dict[str, int] = {}  # each cell's; the other rows are vacant
-        self.entering: dict[str, Itinerary] = {}
+        self.entering: dict[str, StagedCell] = {}
 
     def __len__(self) -> int:
         return len(self.rows) + len(self.entering)

@@ -14,7 +14,7 @@ from sweep.kernels.execution import Disagreement, Runner
 from sweep.kernels.margins import same_logits
 from sweep.kernels.memory import is_out_of_memory
 from sweep.kernels.similarity import WINDOW, Similarity
-from sweep.kernels.transfer import take
+from sweep.kernels.tensors import take
 
 # Paper 2 measured SSIM with a data range of 2, and on CIFAR after normalising by these.
 _PAPER_RANGE = 2.0

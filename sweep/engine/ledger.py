@@ -10,7 +10,7 @@ from sweep.attacks.base import Ask, Cells
 from sweep.attacks.rows import Rows
 from sweep.attacks.settings import AttackSettings
 from sweep.kernels.noise import norms
-from sweep.kernels.transfer import beside, take
+from sweep.kernels.tensors import take, to_device
 
 UNLIMITED = 2**62
 _POINTS_PER_DOUBLING = 4
@@ -53,7 +53,7 @@ class Ledger(Rows):
         if len(better := np.flatnonzero(better)):
             best_first = better[np.lexsort((-score[better], ~met[better]))]
             champion = np.sort(best_first[np.unique(owner[best_first], return_index=True)[1]])
-            self.best[beside(self.best, owner[champion])] = _levels(ask.images(champion))
+            self.best[to_device(self.best, owner[champion])] = _levels(ask.images(champion))
             self.best_score[owner[champion]], self.best_met[owner[champion]] = score[champion], met[champion]
 
     def keep_nearest(self, cells: Cells, ask: Ask, met: np.ndarray) -> np.ndarray:
@@ -66,7 +66,7 @@ class Ledger(Rows):
             distance = l2 + 1e9 * linf * ~cells.threat.is_l2[cell]
             nearer = np.flatnonzero(distance < self.best_distance[cell])
             cell = cell[nearer]
-            self.best[beside(self.best, cell)] = take(levels, nearer)
+            self.best[to_device(self.best, cell)] = take(levels, nearer)
             self.best_met[cell], self.best_distance[cell] = True, distance[nearer]
         return cell
 
@@ -74,9 +74,11 @@ class Ledger(Rows):
         point = _trace_point(cells.queries)
         cell = np.flatnonzero((point > _trace_point(queries_before)) | forced)
         if len(cell):
-            known = beside(self.trace, np.column_stack([cells.queries, self.best_score, self.best_met])[cell])
+            known = to_device(self.trace, np.column_stack([cells.queries, self.best_score, self.best_met])[cell])
             sizes = norms(take(self.best, cell).float().sub_(take(cells.clean, cell))).double() / 255
-            self.trace[beside(self.trace, cell), beside(self.trace, point[cell])] = torch.cat([known, sizes], dim=1)
+            self.trace[to_device(self.trace, cell), to_device(self.trace, point[cell])] = torch.cat(
+                [known, sizes], dim=1
+            )
 
     def trace_of(self, row: int) -> np.ndarray:
         points = self.trace[row].cpu().numpy()

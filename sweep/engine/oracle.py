@@ -15,7 +15,7 @@ from sweep.kernels.backends import PLAIN, Backend, Forward
 from sweep.kernels.execution import Disagreement, Runner, torch_threads
 from sweep.kernels.margins import same_logits
 from sweep.kernels.noise import largest
-from sweep.kernels.transfer import BLOCK_VALUES, beside, take
+from sweep.kernels.tensors import BLOCK_VALUES, take, to_device
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Oracle:
         def add_gradient(runner: Runner, rows: np.ndarray, images: torch.Tensor) -> torch.Tensor:
             assert gradient is not None
             batch, slopes = self._differentiate(runner, images, partial(_loss, losses[rows], goals.take(rows)))
-            gradient.index_add_(0, beside(gradient, rows), slopes)
+            gradient.index_add_(0, to_device(gradient, rows), slopes)
             return batch
 
         for _, images in self._batches(ask, scored, lambda: runner.scores):
@@ -84,7 +84,7 @@ class Oracle:
         if logits:
             rows, found = np.concatenate([scored, differentiated]), torch.cat(logits)
             answers.logits = found.new_zeros((len(ask.owner), found.shape[1])).index_copy_(
-                0, beside(found, rows), found
+                0, to_device(found, rows), found
             )
             score[rows], margin[rows], answers.met[rows] = goals.take(rows).assess(found)
             loss[rows] = score[rows] if ask.loss is log_odds else _loss(losses[rows], goals.take(rows), found).cpu()
@@ -93,7 +93,7 @@ class Oracle:
             score[~np.isfinite(answers.grad_linf)] = np.nan
         return answers
 
-    def glance(self, images: torch.Tensor) -> torch.Tensor:
+    def uncounted_logits(self, images: torch.Tensor) -> torch.Tensor:
         """Gives logits that the attack is not told, and which are therefore no query."""
         backend = self.backend
         return torch.cat([backend.forward(self._defended(batch)) for batch in images.split(backend.batch_size)])
@@ -162,5 +162,5 @@ def _loss(losses: np.ndarray, goals: Goals, logits: torch.Tensor) -> torch.Tenso
     values = logits.new_zeros(len(logits), dtype=torch.float64)
     for loss in (first, *others):
         rows = np.flatnonzero(losses == loss)
-        values[beside(values, rows)] = loss(take(logits, rows).double(), goals.take(rows))
+        values[to_device(values, rows)] = loss(take(logits, rows).double(), goals.take(rows))
     return values

@@ -16,11 +16,11 @@ from sweep.attacks.goals import Goals
 from sweep.attacks.rows import Rows
 from sweep.engine.ledger import Ledger
 from sweep.engine.oracle import Oracle
-from sweep.kernels.transfer import take
+from sweep.kernels.tensors import take
 
 
 @dataclass
-class Passed(Rows):
+class PassedSuccesses(Rows):
     """Each cell's strongest iterate that met the goal before rounding. The ledger has the strongest known success."""
 
     image: torch.Tensor  # uint8
@@ -28,7 +28,7 @@ class Passed(Rows):
     ends_at_iterate: np.ndarray
 
     @classmethod
-    def open(cls, cells: Cells, ends_at_iterate: bool) -> "Passed":
+    def open(cls, cells: Cells, ends_at_iterate: bool) -> "PassedSuccesses":
         return cls(
             cells.clean.clone(), np.full(len(cells), -np.inf, dtype=np.float32), np.full(len(cells), ends_at_iterate)
         )
@@ -53,7 +53,7 @@ class Passed(Rows):
                 is_due &= _is_within_reach(answers.take(rows), levels - rounded, cells.goals.take(cell))
             if len(due := np.flatnonzero(is_due)):
                 images = take(rounded, due).div_(255)
-                found, _, held = cells.goals.take(cell[due]).assess(oracle.glance(images))
+                found, _, held = cells.goals.take(cell[due]).assess(oracle.uncounted_logits(images))
                 ledger.keep_highest(Ask(cell[due], partial(take, images)), np.where(held, found, -np.inf), held)
         ledger.keep_highest(ask, score, met)
 

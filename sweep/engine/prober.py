@@ -10,7 +10,7 @@ import torch
 from sweep.engine.messages import NOT_FINITE, Failure, Measured, ProbeTask
 from sweep.images.pixels import Shape
 from sweep.kernels.execution import Disagreement, Runner, torch_threads
-from sweep.kernels.transfer import BLOCK_VALUES
+from sweep.kernels.tensors import BLOCK_VALUES
 from sweep.probes.base import Columns, Pair, Probe
 
 

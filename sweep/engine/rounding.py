@@ -13,7 +13,7 @@ import torch
 from sweep.attacks.base import Ask, Cells
 from sweep.attacks.rows import Rows
 from sweep.attacks.settings import ROUNDING_QUERIES, ROUNDING_SPACING
-from sweep.kernels.transfer import beside, per_image, take
+from sweep.kernels.tensors import per_image, take, to_device
 
 _FIRST_STRETCH, _LARGEST_STRETCH = 0.01, 3.0
 _COARSE, _FINE = 0.05, 0.002
@@ -51,7 +51,7 @@ class Rounding(Rows):
     def begin(
         self, cells: Cells, rows: np.ndarray, iterate: torch.Tensor, distance: np.ndarray, ending: np.ndarray
     ) -> None:
-        self.noise[beside(self.noise, rows)] = iterate - take(cells.clean, rows)
+        self.noise[to_device(self.noise, rows)] = iterate - take(cells.clean, rows)
         self.distance[rows], self.due[rows] = distance[rows], cells.queries[rows] * ROUNDING_SPACING
         self.tries_left[rows], self.tolerance[rows] = ROUNDING_QUERIES, np.where(ending[rows], _FINE, _COARSE)
         # The stretch that last succeeded is the best guess.

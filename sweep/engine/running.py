@@ -15,9 +15,9 @@ from sweep.attacks.threat import Threat
 from sweep.engine.ledger import Ledger, affordable
 from sweep.engine.messages import AttackTask
 from sweep.engine.oracle import Oracle
-from sweep.engine.passed import Passed
+from sweep.engine.passed import PassedSuccesses
 from sweep.engine.rounding import Rounding
-from sweep.kernels.transfer import per_image, take
+from sweep.kernels.tensors import per_image, take
 
 # A task gives these again, so a snapshot leaves them out.
 _GIVEN = "cells.clean", "cells.threat", "cells.goals", "cells.seed", "cells.start", "cells.has_start", "state.programs"
@@ -31,7 +31,7 @@ class Running(Rows):
     ledger: Ledger
     state: Rows
     rounding: Rounding | None
-    passed: Passed | None
+    passed: PassedSuccesses | None
 
     @classmethod
     def start(
@@ -54,7 +54,11 @@ class Running(Rows):
         if rounding and not attack.stops_at_goal:
             cells.allowance -= np.minimum(ROUNDING_QUERIES, cells.allowance // 3)
         has_iterate = type(attack).iterate is not Attack.iterate
-        passed = None if rounding or (attack.asks_8_bit_images and not has_iterate) else Passed.open(cells, has_iterate)
+        passed = (
+            None
+            if rounding or (attack.asks_8_bit_images and not has_iterate)
+            else PassedSuccesses.open(cells, has_iterate)
+        )
         return cls(cells, Ledger.open(clean, settings, limits), attack.start(cells, settings), rounding, passed)
 
     def play_round(self, attack: Attack, oracle: Oracle) -> Generator[None, None, tuple[np.ndarray, np.ndarray]]:

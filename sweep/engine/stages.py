@@ -18,7 +18,7 @@ Arrays = dict[str, np.ndarray]
 _AFTER_FALLBACK = "after_fallback"
 
 
-class Itinerary:
+class StagedCell:
     """The stage that a cell is in, and the results of those before it."""
 
     def __init__(self, kind: type[AttackKind], task: AttackTask, *, has_fallen_back: bool = False) -> None:

@@ -1,7 +1,6 @@
 """A job's model: how to build it, and the facts that planning needs without building it."""
 
 import dataclasses
-import importlib.metadata
 import inspect
 import json
 import random
@@ -30,6 +29,7 @@ from sweep.models.pickling import copy_of, pickle_model
 from sweep.models.readouts import LayerMeans, Penultimate, find_head, find_layers, patch_logits
 from sweep.models.weights import load_weights, own_weights, read_checkpoint
 from sweep.models.zoo import find_architecture
+from sweep.versions import version_of
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ class Model:
         )
         own_code = stamp([*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(Hazards))])
         bands = None if self._image_shape[0] in (1, 3) else self._image_shape[0]
-        facts = FileFacts("model", self.recipe, bands, list(map(_version, libraries)), own_code)
+        facts = FileFacts("model", self.recipe, bands, list(map(version_of, libraries)), own_code)
         if known := facts.get("card"):
             tuples = {key: tuple(known[key]) for key in ("shape", "mean", "std")}
             resize = Resize(**known["resize"] | {"fill": tuple(known["resize"]["fill"])})
@@ -268,13 +268,6 @@ def _aliases(recipe: Recipe, architecture: Architecture | None, count: int) -> A
     if recipe.classes or architecture is None or count != architecture.classes:
         return [[name] for name in recipe.classes]
     return dataset_classes(architecture.dataset) if architecture.dataset else architecture.class_names
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch
 
 from sweep.errors import InputError
 from sweep.images.pixels import Shape
-from sweep.kernels.transfer import per_image
+from sweep.kernels.tensors import per_image
 from sweep.probes.base import Columns, Pair, product
 from sweep.probes.tiles import UNSHUFFLED, TiledProbe, scaled, shuffled
 from sweep.settings import setting

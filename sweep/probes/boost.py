@@ -9,7 +9,7 @@ import torch
 
 from sweep.images.pixels import Shape
 from sweep.kernels.draws import Draws
-from sweep.kernels.transfer import beside, per_image, take
+from sweep.kernels.tensors import per_image, take, to_device
 from sweep.probes.base import Columns, Observers, Pair, product
 from sweep.probes.tiles import UNSHUFFLED, TiledProbe, shuffled
 from sweep.settings import setting
@@ -36,7 +36,7 @@ class Boost(TiledProbe):
 
     def views(self, pair: Pair, tile: int, plan: Columns) -> torch.Tensor:
         noise = pair.adversarial - pair.clean
-        kinds = [noise, beside(noise, gaussian(pair.seed, noise.shape)) * noise.square().mean().sqrt()]
+        kinds = [noise, to_device(noise, gaussian(pair.seed, noise.shape)) * noise.square().mean().sqrt()]
         used, which = np.unique(plan["control"], return_inverse=True)
         noises = torch.stack([shuffled(kinds[control], tile, pair.seed) for control in used.tolist()])
         images = take(noises, which).mul_(per_image(noise, plan["factor"]))

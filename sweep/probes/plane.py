@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from sweep.images.pixels import Shape
-from sweep.kernels.transfer import per_image
+from sweep.kernels.tensors import per_image
 from sweep.probes.base import Columns, Pair, Probe, product
 from sweep.settings import setting
 

@@ -10,7 +10,7 @@ import torch
 from sweep.errors import InputError
 from sweep.images.pixels import Shape
 from sweep.kernels.draws import Draws
-from sweep.kernels.transfer import beside
+from sweep.kernels.tensors import to_device
 from sweep.probes.base import Pair, Probe
 from sweep.settings import setting
 
@@ -41,7 +41,7 @@ def pasted(pair: Pair, top: np.ndarray, left: np.ndarray, side: int) -> torch.Te
     images = pair.clean.expand(len(top), -1, -1, -1).clone()
     if images.is_cuda:
         rows, columns = (
-            beside(images, (np.arange(length) >= start[:, None]) & (np.arange(length) < start[:, None] + side))
+            to_device(images, (np.arange(length) >= start[:, None]) & (np.arange(length) < start[:, None] + side))
             for start, length in zip((top, left), images.shape[2:], strict=True)
         )
         return torch.where(rows[:, None, :, None] & columns[:, None, None, :], pair.adversarial, images)
@@ -70,6 +70,6 @@ def shuffled(image: torch.Tensor, tile: int, seed: int, draw: int = 0) -> torch.
         covered = picture[:, : down * tile, : across * tile]
         return covered.unflatten(2, (across, tile)).unflatten(1, (down, tile)).permute(1, 3, 0, 2, 4)
 
-    result, order = image.clone(), beside(image, tile_order(seed, down * across, draw))
+    result, order = image.clone(), to_device(image, tile_order(seed, down * across, draw))
     grid(result).copy_(grid(image).flatten(0, 1).index_select(0, order).unflatten(0, (down, across)))
     return result

@@ -14,7 +14,7 @@ from torch.nn import functional
 from sweep.engine.messages import Trained, TrainTask
 from sweep.kernels.augment import shifted
 from sweep.kernels.sign_step import sign_step
-from sweep.kernels.transfer import beside
+from sweep.kernels.tensors import to_device
 
 _CURVE = "rate", "loss", "accuracy", "seconds"
 _SNAPSHOT_SECONDS = 20.0
@@ -107,7 +107,7 @@ class Trainer:
         if self._order is None or self._order[0] != epoch:
             self._order = epoch, np.random.default_rng([self._settings.seed, epoch, 0]).permutation(len(self._labels))
         size, is_last = self._settings.batch_size, batch == self._batches - 1
-        return beside(self._images, self._order[1][batch * size : None if is_last else (batch + 1) * size])
+        return to_device(self._images, self._order[1][batch * size : None if is_last else (batch + 1) * size])
 
     def _adversarial(self, clean: torch.Tensor, labels: torch.Tensor, bound: int, steps: int) -> torch.Tensor:
         """PGD from a random start, in eval mode so that batch norm's statistics see only the final images."""

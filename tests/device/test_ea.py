@@ -70,7 +70,9 @@ def test_mutation_sizes_follow_their_beta_distribution():
 
 @pytest.mark.parametrize(("variant", "swaps"), [("authors", False), ("constant", True)])
 def test_crossover_is_a_copy_or_a_swap(variant, swaps):
-    brood = planned(variant, 100)
-    cell, child = np.nonzero(brood.box[..., 3] * brood.box[..., 4])
+    generation = planned(variant, 100)
+    cell, child = np.nonzero(generation.box[..., 3] * generation.box[..., 4])
     assert len(cell) and (child >= ELITE).all()
-    np.testing.assert_array_equal(brood.box[cell, brood.donor[cell, child]], brood.box[cell, child] * swaps)
+    np.testing.assert_array_equal(
+        generation.box[cell, generation.donor[cell, child]], generation.box[cell, child] * swaps
+    )

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweep.kernels.draws import Draws
-from sweep.kernels.evolve import MUTATIONS, Brood, _breed_with_torch, breed
+from sweep.kernels.evolve import MUTATIONS, Generation, _breed_with_torch, breed
 from sweep.kernels.offsets import _with_torch, offsets_to_input
 from sweep.kernels.sign_step import sign_step
 from sweep.testing.harness import DEVICE
@@ -42,21 +42,25 @@ def murmur(value):
     return value ^ value >> 16
 
 
-def plain_generation(pixels, clean, brood):
+def plain_generation(pixels, clean, generation):
     children = np.empty_like(pixels)
     places = list(itertools.product(*map(range, pixels.shape[:2])))
     for cell, slot in places:
-        child, base, bound = pixels[cell, brood.parent[cell, slot]].copy(), clean[cell].astype(int), brood.bound[cell]
-        for key, draws in zip(brood.key[cell, slot].tolist(), brood.draws[cell, slot].tolist(), strict=True):
+        child, base, bound = (
+            pixels[cell, generation.parent[cell, slot]].copy(),
+            clean[cell].astype(int),
+            generation.bound[cell],
+        )
+        for key, draws in zip(generation.key[cell, slot].tolist(), generation.draws[cell, slot].tolist(), strict=True):
             for position in {murmur(key + draw) * child.size >> 32 for draw in range(draws)}:
-                child.flat[position] += brood.step[cell] * (1 if murmur(~key + position) & 1 else -1)
+                child.flat[position] += generation.step[cell] * (1 if murmur(~key + position) & 1 else -1)
             child = child.clip(base - bound, base + bound).clip(0, 255)
         children[cell, slot] = child
     mutated = children.copy()
     for cell, slot in places:
-        channel, top, left, height, width = brood.box[cell, slot]
+        channel, top, left, height, width = generation.box[cell, slot]
         box = channel, slice(top, top + height), slice(left, left + width)
-        children[cell, slot][box] = mutated[cell, brood.donor[cell, slot]][box]
+        children[cell, slot][box] = mutated[cell, generation.donor[cell, slot]][box]
     return children
 
 
@@ -67,7 +71,7 @@ def test_a_generation_matches_the_plain_one(shape, seed):
     population, clean, pixels = random_population(rng, shape, bound)
     sides = rng.integers(0, np.array(shape[1:]) + 1, (*grid, 2))
     corner = rng.integers(0, np.array(shape[1:]) - sides + 1)
-    brood = Brood(
+    generation = Generation(
         parent=rng.integers(0, 4, grid),
         key=rng.integers(0, 2**32, (*grid, MUTATIONS), dtype=np.uint32),
         draws=rng.choice([0, 1, 40, 1500], (*grid, MUTATIONS)),
@@ -76,9 +80,9 @@ def test_a_generation_matches_the_plain_one(shape, seed):
         step=np.array([2, 200]),
         bound=bound,
     )
-    expected = plain_generation(pixels, clean, brood)
-    on_cpu = breed(torch.from_numpy(population), torch.from_numpy(clean), brood)
-    on_gpu = [form(*on_device(population, clean), brood).cpu() for form in (breed_triton, _breed_with_torch)]
+    expected = plain_generation(pixels, clean, generation)
+    on_cpu = breed(torch.from_numpy(population), torch.from_numpy(clean), generation)
+    on_gpu = [form(*on_device(population, clean), generation).cpu() for form in (breed_triton, _breed_with_torch)]
     for children in (on_cpu, *on_gpu):
         np.testing.assert_array_equal(children.numpy() + clean[:, None], expected)
 

@@ -227,7 +227,7 @@ class Mine(Defense):
 """
 DEFENSES = {
     "an import in apply": ("", "from blocks import f; return f(images)", "model/blocks.py", PLAIN),
-    "a library beside its folder": ("import blocks", "return blocks.f(images)", "lib/blocks.py", PLAIN),
+    "a library to_device its folder": ("import blocks", "return blocks.f(images)", "lib/blocks.py", PLAIN),
     "a configuration": (f"K = {READS_CONFIG}", "return images * K", "model/config.json", "VALUE"),
     "a configuration read in apply": ("", f"return images * {READS_CONFIG}", "model/config.json", "VALUE"),
 }

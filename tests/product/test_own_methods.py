@@ -35,7 +35,7 @@ def job(job, tmp_path, monkeypatch):
 
 def test_the_documented_attack_passes_the_checks_of_every_attack(job):
     done = subprocess.run([sys.executable, "-m", "pytest", "-q", "test_my_methods.py"], capture_output=True, text=True)
-    assert done.returncode == 0 and "22 passed" in done.stdout, done.stdout
+    assert done.returncode == 0 and "39 passed, 5 skipped" in done.stdout, done.stdout
 
 
 def test_the_documented_methods_are_run_reported_and_named_by_their_source(job, out, tmp_path):
@@ -91,7 +91,8 @@ class Climb(SimpleAttack):
 
     def update(self, memory, image, answer):
         memory["next"] = image + np.sign(answer.gradient) * self.eps / 4
-        memory["count"] += 0.5 if self.fault == "kind" else 1
+        memory["count"] += 1
+        memory["note"] = "text" if self.fault == "kind" else 0
 """
 
 
@@ -104,7 +105,7 @@ def test_a_white_box_attack_of_ones_own_retraces_bim_and_its_mistakes_are_named(
     climb, bim = (store.results.filter(attack=name).sort("image").collect() for name in ("climb", "bim"))
     np.testing.assert_allclose(climb["p_target"], bim["p_target"], rtol=1e-3)
     assert sorted(store.errors.collect()["message"].str.slice(0, 26).value_counts().rows()) == [
-        ("TypeError: memory['count']", 6),
+        ("TypeError: note cannot be ", 6),
         ("ValueError: propose must g", 6),
     ]
     for change, message in (

@@ -1,4 +1,4 @@
-"""Moving data: host arrays onto the device, and rows out of a tensor."""
+"""Small helpers that move host arrays onto the device, and take rows out of a tensor."""
 
 import numpy as np
 import torch
@@ -8,21 +8,21 @@ BLOCK_VALUES = 2**20
 
 
 def images_per_block(images: torch.Tensor) -> int:
-    """How many rows like these to work on at once. A GPU takes far more, since each call costs a launch."""
+    """Says how many rows like these to work on at once. A GPU takes far more, since each call costs a launch."""
     return max(1, BLOCK_VALUES * (64 if images.is_cuda else 1) // images.shape[1:].numel())
 
 
-def beside(tensor: torch.Tensor, array: np.ndarray) -> torch.Tensor:
-    """`array` on `tensor`'s device, without waiting for the work that is queued there."""
+def to_device(tensor: torch.Tensor, array: np.ndarray) -> torch.Tensor:
+    """Puts `array` on `tensor`'s device, without waiting for the work that is queued there."""
     return torch.from_numpy(np.ascontiguousarray(array)).to(tensor.device, non_blocking=True)
 
 
 def take(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
-    return tensor.index_select(0, beside(tensor, rows))
+    return tensor.index_select(0, to_device(tensor, rows))
 
 
-def peek(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
-    """`take` for reading only. It copies nothing where the rows are consecutive, or all the same."""
+def view_rows(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
+    """Takes rows that are only to be read. It copies nothing where they are consecutive, or all the same."""
     first, steps = int(rows[0]), np.diff(rows)
     if not steps.any():
         return tensor[first].expand(len(rows), *tensor.shape[1:])
@@ -30,5 +30,5 @@ def peek(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
 
 
 def per_image(tensor: torch.Tensor, values: np.ndarray) -> torch.Tensor:
-    """One float for each image, shaped to broadcast over a batch."""
-    return beside(tensor, values.astype(np.float32).reshape(-1, 1, 1, 1))
+    """Gives one float for each image, on the device and shaped to broadcast over a batch."""
+    return to_device(tensor, values.astype(np.float32).reshape(-1, 1, 1, 1))
