@@ -15,10 +15,7 @@ from sweep.kernels.margins import same_logits
 from sweep.kernels.memory import is_out_of_memory
 from sweep.kernels.similarity import WINDOW, Similarity
 from sweep.kernels.tensors import take
-
-# Paper 2 measured SSIM with a data range of 2, and on CIFAR after normalising by these.
-_PAPER_RANGE = 2.0
-_PAPER_CIFAR_UNITS = (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010)
+from sweep.paper2 import ssim_units
 
 Noise = dict[str, float | None]
 
@@ -26,7 +23,7 @@ Noise = dict[str, float | None]
 def judge(
     runner: Runner, tasks: Sequence[JudgeTask], checked: set[Defense] | None = None
 ) -> list[tuple[list[Verdict | Failure], Noise]]:
-    """Each task's verdicts, in the order of its defenses, and its noise. All or none of the tasks have a goal.
+    """Gives each task's verdicts, in the order of its defenses, and its noise. All or none of the tasks have a goal.
 
     One clean image is classified twice under each defense that is not yet among the `checked`.
     """
@@ -106,9 +103,8 @@ def _measure_noise(clean: torch.Tensor, adversarial: torch.Tensor) -> list[Noise
     }
     if min(clean.shape[2:]) >= WINDOW:
         similarity = Similarity(clean, adversarial)
-        units = _PAPER_CIFAR_UNITS if clean.shape[1:] == (3, 32, 32) else ()
         columns["noise_rate"] = _noise_rates(similarity.ssim(1.0))
-        columns["noise_rate_paper"] = _noise_rates(similarity.ssim(_PAPER_RANGE, *units))
+        columns["noise_rate_paper"] = _noise_rates(similarity.ssim(*ssim_units(tuple(clean.shape[1:]))))
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
