@@ -21,7 +21,7 @@ import psutil
 
 import sweep
 from benchmarks.workloads import Workload
-from sweep.driver.fleet import Fleet
+from sweep.driver.options import WorkerOptions
 from sweep.driver.ray_session import ray_session
 from sweep.store.parts import scan
 
@@ -71,7 +71,7 @@ def run_job(job: Mapping[str, Any], *, from_python: bool = False) -> Sweep:
 @functools.cache
 def _start_ray() -> None:
     session = contextlib.ExitStack()
-    session.enter_context(ray_session(None, psutil.cpu_count(logical=False), Fleet().worker_gpus()))
+    session.enter_context(ray_session(None, psutil.cpu_count(logical=False), WorkerOptions().worker_gpus()))
     atexit.register(session.close)
 
 

@@ -12,7 +12,7 @@ from unittest import mock
 import numpy as np
 
 import sweep
-from sweep.driver.crew import Crew
+from sweep.driver.executor import Executor
 from sweep.driver.pool import Event, Joined, Place
 from sweep.engine.messages import AttackRun, AttackTask, Order, Outcome, Reply, Task, Verdict
 
@@ -40,10 +40,10 @@ def grid_job(folder: Path, images: int, side: int, models: int) -> dict[str, Any
 
 class SimulatedPool:
     def __init__(
-        self, size: int, seconds_of: Callable[[AttackTask], float], appetite: int, snapshot_bytes: int = 0
+        self, size: int, seconds_of: Callable[[AttackTask], float], max_in_flight: int, snapshot_bytes: int = 0
     ) -> None:
         """A worker's time is shared evenly between the attacks that it holds."""
-        self.size, self._seconds_of, self._appetite, self._snapshot = size, seconds_of, appetite, bytes(snapshot_bytes)
+        self.size, self._seconds_of, self._max_in_flight, self._snapshot = size, seconds_of, max_in_flight, bytes(snapshot_bytes)
         self.work: list[tuple[float, float]] = []  # when each slice of attacks began, and how long it took
         self.ended: list[float] = []
         self._left: dict[str, float] = {}
@@ -58,7 +58,7 @@ class SimulatedPool:
 
     def run(self, job: dict[str, Any], out: Path) -> Any:
         with (
-            mock.patch.object(Crew, "_start_pool", lambda _: self),
+            mock.patch.object(Executor, "_start_pool", lambda _: self),
             mock.patch("sweep.driver.scheduler.IDLE_SECONDS", 1e9),
         ):
             return sweep.run(job, out)
@@ -76,11 +76,11 @@ class SimulatedPool:
         start, held = max(time.monotonic(), self._free_at[worker]), self._held[worker]
         start += _LOAD_SECONDS * len(order.models)
         self._resident[worker] |= set(order.models)
-        reply = Reply(appetite=self._appetite, resident=self._resident[worker])
+        reply = Reply(max_in_flight=self._max_in_flight, resident=self._resident[worker])
         held |= {task.key: task for task in order.tasks}
         reply.released = [held.popitem()[0] for _ in range(min(order.release, len(held)))]
         if order.lane.attack is None:
-            reply.done, reply.appetite = [_outcome(held.popitem()[1]) for _ in range(len(held))], 1024
+            reply.done, reply.max_in_flight = [_outcome(held.popitem()[1]) for _ in range(len(held))], 1024
         elif order.seconds:
             self._attack(held, order, start, reply)
         due = [key for key in held if start > self._saved_at.setdefault(key, start) + order.snapshot_seconds]

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sweep.driver.fleet import PATIENCE_SECONDS, Fleet
+from sweep.driver.options import PATIENCE_SECONDS, WorkerOptions
 from sweep.errors import InputError
 from sweep.settings import fraction
 from sweep.versions import version_of
@@ -86,7 +86,7 @@ def run(
     """Run jobs. Running one again resumes it."""
     from sweep.cli.jobs import run_jobs
 
-    if not run_jobs(jobs, out, overrides or [], Fleet(address, workers, device, patience)):
+    if not run_jobs(jobs, out, overrides or [], WorkerOptions(address, workers, device, patience)):
         raise typer.Exit(FAILED)
 
 

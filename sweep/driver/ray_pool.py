@@ -17,7 +17,7 @@ import psutil
 import ray
 
 from sweep.driver.actor import code_digest
-from sweep.driver.fleet import Fleet, Seat, plan_seat
+from sweep.driver.options import WorkerOptions, Seat, plan_seat
 from sweep.driver.pool import Death, Event, Joined, Place
 from sweep.driver.ray_private import cpu_quota
 from sweep.driver.ray_session import ray_session
@@ -39,8 +39,8 @@ class _Member:
 
 
 class RayPool:
-    def __init__(self, fleet: Fleet, *, can_grow: bool) -> None:
-        self._fleet, self._can_grow = fleet, can_grow
+    def __init__(self, options: WorkerOptions, *, can_grow: bool) -> None:
+        self._options, self._can_grow = options, can_grow
         self._seat, self._capacity = Seat(0, 0), 0
         self._members: dict[int, _Member] = {}
         self._numbers = itertools.count()
@@ -52,9 +52,9 @@ class RayPool:
 
     def fit(self, tasks: int) -> bool:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        before, self._seat = self._seat, plan_seat(nodes, self._fleet, tasks)
+        before, self._seat = self._seat, plan_seat(nodes, self._options, tasks)
         self._capacity = self._seat.count_on(nodes)
-        if not self._can_grow and self._capacity < (self._fleet.workers or 1):
+        if not self._can_grow and self._capacity < (self._options.workers or 1):
             raise InputError(self.shortage())
         if self._seat != before:
             self.close()
@@ -64,8 +64,8 @@ class RayPool:
         waiting = [number for number, member in self._members.items() if member.node is None]
         room, self._wanted = self._capacity, count
         if self._can_grow:
-            room = self._fleet.workers or max(room, 2 * (len(self._members) - len(waiting)), _LEAST_DEMAND)
-        target = min(count, room, self._fleet.workers or room)
+            room = self._options.workers or max(room, 2 * (len(self._members) - len(waiting)), _LEAST_DEMAND)
+        target = min(count, room, self._options.workers or room)
         while len(self._members) < target:
             self._spawn()
         while len(self._members) > target and waiting:
@@ -74,7 +74,7 @@ class RayPool:
     def starting(self) -> int:
         joined = sum(member.node is not None for member in self._members.values())
         # A second worker is asked for as soon as a task fails on the first.
-        return min(self._capacity, self._fleet.workers or self._capacity, max(2, self._wanted)) - joined
+        return min(self._capacity, self._options.workers or self._capacity, max(2, self._wanted)) - joined
 
     def shortage(self) -> str:
         seat, total, free = self._seat, ray.cluster_resources(), ray.available_resources()
@@ -82,7 +82,7 @@ class RayPool:
         each = f"{need} {name}" + (f" and {seat.memory / 2**30:.1f} GiB" if seat.memory else "")
         place = "the cluster" if self._can_grow else "this machine"
         return (
-            f"{f'--workers {self._fleet.workers}: each' if self._fleet.workers else 'a worker'} needs {each}, and "
+            f"{f'--workers {self._options.workers}: each' if self._options.workers else 'a worker'} needs {each}, and "
             f"{place} has {total.get(name, 0):g} {name}s, of which {free.get(name, 0):g} are free"
         )
 
@@ -151,10 +151,10 @@ class RayPool:
 
 
 @contextmanager
-def ray_pool(fleet: Fleet) -> Iterator[RayPool]:
-    can_grow = bool(fleet.cluster) or ray.is_initialized()
-    with ray_session(fleet.cluster, max(_own_cores(), fleet.workers or 0), [] if can_grow else fleet.worker_gpus()):
-        pool = RayPool(fleet, can_grow=can_grow)
+def ray_pool(options: WorkerOptions) -> Iterator[RayPool]:
+    can_grow = bool(options.cluster) or ray.is_initialized()
+    with ray_session(options.cluster, max(_own_cores(), options.workers or 0), [] if can_grow else options.worker_gpus()):
+        pool = RayPool(options, can_grow=can_grow)
         try:
             yield pool
         finally:

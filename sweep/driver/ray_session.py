@@ -12,7 +12,7 @@ from pathlib import Path
 import ray
 
 from sweep.cache import cache_folder
-from sweep.driver import janitor, ray_private
+from sweep.driver import ray_cleanup, ray_private
 from sweep.errors import InputError
 
 _LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0", "ORT_DISABLE_TELEMETRY": "1"}
@@ -46,7 +46,7 @@ def _join(address: str) -> None:
 
 
 def _start_local(stack: ExitStack, cpus: int, gpus: Sequence[int]) -> None:
-    home, folder = _private_home(), stack.enter_context(janitor.folder_for_ray())
+    home, folder = _private_home(), stack.enter_context(ray_cleanup.folder_for_ray())
     stack.enter_context(_environment(_LOCAL_ONLY | _showing_only(gpus)))
     stack.enter_context(ray_private.loopback_only())
     # What lives in the real home stays there, also for a model that another thread is loading.
@@ -56,7 +56,7 @@ def _start_local(stack: ExitStack, cpus: int, gpus: Sequence[int]) -> None:
         "SWEEP_HOME": str(Path.home()),
     }
     # Without SPT_NOENV, a process that Ray renames writes its new name over its environment, and so over the mark.
-    with _environment(real | {"HOME": str(home), janitor.MARK: folder, "SPT_NOENV": "1"}):
+    with _environment(real | {"HOME": str(home), ray_cleanup.MARK: folder, "SPT_NOENV": "1"}):
         ray_private.init(
             folder,
             address="local",

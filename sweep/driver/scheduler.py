@@ -7,7 +7,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from sweep.driver.fleet import PATIENCE_SECONDS
+from sweep.driver.options import PATIENCE_SECONDS
 from sweep.driver.interrupts import deferred_interrupts
 from sweep.driver.pool import Death, Joined, Place, Pool
 from sweep.driver.queues import ATTEMPTS, MustLeave, Queue
@@ -63,7 +63,7 @@ class _Seat:
     orders: deque[Order] = field(default_factory=deque)
     turn_began: float = 0.0
     rounds_in_turn: int = 0
-    appetite: int = 0  # until the worker has said
+    max_in_flight: int = 0  # until the worker has said
     resident: frozenset[str] = frozenset()
 
 
@@ -156,19 +156,19 @@ class Scheduler:
         if not seat.held and not seat.orders:
             seat.turn_began, seat.rounds_in_turn = time.monotonic(), 0
             if (chosen := self._choose(seat)) is not seat.queue:
-                seat.queue, seat.appetite = chosen, 0
+                seat.queue, seat.max_in_flight = chosen, 0
         elif self._turn_is_over(seat) and seat.queue is not None:
             if not any(order.release for order in seat.orders):
                 self._send(seat, Order(seat.queue.lane, 0, release=len(seat.held)))
             return
         # A lane's first order only loads the model and asks how many tasks fill the batches.
-        while (queue := seat.queue) is not None and len(seat.orders) < (_ORDERS_IN_FLIGHT if seat.appetite else 1):
+        while (queue := seat.queue) is not None and len(seat.orders) < (_ORDERS_IN_FLIGHT if seat.max_in_flight else 1):
             may_take = queue and self._may_work(seat, queue)
             tasks = queue.take(seat.held, self._portion(seat, queue), self._must_leave(seat, queue)) if may_take else []
             seat.held |= {task.key: task for task in tasks}
             if not seat.held:
                 return
-            seconds, resumed = SLICE_SECONDS if seat.appetite else 0, list(map(self._with_snapshot, tasks))
+            seconds, resumed = SLICE_SECONDS if seat.max_in_flight else 0, list(map(self._with_snapshot, tasks))
             models = {name: self._listener.model(name) for name in queue.lane.models if name not in seat.resident}
             seat.resident |= set(queue.lane.models)
             self._send(seat, Order(queue.lane, seconds, resumed, self._surplus(seat), models, self._snapshot_seconds))
@@ -198,7 +198,7 @@ class Scheduler:
     def _portion(self, seat: _Seat, queue: Queue) -> int:
         """No more than an even share, or a worker would take back what it has just released for an idle one."""
         peers = [len(other.held) for other in self._seats.values() if other.queue is queue or not other.held]
-        return min(seat.appetite or 1, self._cells_a_turn or math.ceil((len(queue) + sum(peers)) / len(peers)))
+        return min(seat.max_in_flight or 1, self._cells_a_turn or math.ceil((len(queue) + sum(peers)) / len(peers)))
 
     def _surplus(self, seat: _Seat) -> int:
         """How many tasks to hand back for workers that have run dry. The fullest workers go first."""
@@ -244,7 +244,7 @@ class Scheduler:
         queue = seat.queue
         assert queue is not None
         seat.orders.popleft()
-        seat.heard_at, seat.appetite, seat.resident = time.monotonic(), reply.appetite, reply.resident
+        seat.heard_at, seat.max_in_flight, seat.resident = time.monotonic(), reply.max_in_flight, reply.resident
         seat.rounds_in_turn += reply.rounds
         queue.deaths_while_loading.clear()
         for key, snapshot in reply.snapshots.items():
@@ -309,7 +309,7 @@ class Scheduler:
         self._listener.note(f"a worker was lost, and its cells go on elsewhere: {death.reason}")
         if (queue := seat.queue) is None:
             return
-        was_loading = bool(queue.lane.model) and not seat.appetite
+        was_loading = bool(queue.lane.model) and not seat.max_in_flight
         if not death.with_its_node and not was_loading:
             self._suspect(seat, queue, list(seat.held.values()), death.reason, died=True)
             return

@@ -179,7 +179,7 @@ class Reply:
     queries: int = 0
     rounds: int = 0  # completed; a release loses the one under way
     seconds: float = 0.0
-    appetite: int = 1  # how many tasks the worker should hold to stay busy
+    max_in_flight: int = 1  # how many tasks the worker should hold to stay busy
     resident: frozenset[str] = frozenset()
     notes: list[str] = field(default_factory=list)  # about the lane's model
     machine_notes: list[str] = field(default_factory=list)

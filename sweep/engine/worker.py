@@ -27,14 +27,14 @@ from sweep.engine.messages import (
     failure_in,
 )
 from sweep.engine.prober import measure, plan_of
-from sweep.engine.residents import CannotLoad, Residents
+from sweep.engine.model_cache import CannotLoad, ModelCache
 from sweep.errors import CannotRun, describe
 from sweep.images.pixels import Shape
 from sweep.kernels.devices import device_error
 from sweep.kernels.execution import Runner
 from sweep.kernels.memory import is_out_of_memory, release_memory
 from sweep.kernels.precision import full_precision
-from sweep.training.trainer import Trainer
+from sweep.engine.trainer import Trainer
 
 _SNAPSHOT_BYTES_PER_REPLY = 2**26
 
@@ -51,7 +51,7 @@ class Worker:
             torch.set_num_threads(threads)
         self._device = torch.device(device)
         self._device_name = torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else "cpu"
-        self._residents = Residents(self._device, memory_share)
+        self._residents = ModelCache(self._device, memory_share)
         self._held: dict[str, Task] = {}
         self._runner: Runner | None = None
         self._batcher: Batcher | None = None
@@ -159,7 +159,7 @@ class Worker:
         reply.seconds = time.perf_counter() - start
         # Orders are sent a slice ahead, so a worker needs two slices' work in hand.
         per_slice = len(reply.done) * min(4, order.seconds / max(reply.seconds, 1e-3))
-        reply.appetite = 2 * at_once + math.ceil(2 * per_slice)
+        reply.max_in_flight = 2 * at_once + math.ceil(2 * per_slice)
 
     def _do_one_batch(self, runner: Runner, reply: Reply) -> int:
         """Gives the number of tasks that would fill such a batch."""

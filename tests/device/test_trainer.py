@@ -17,7 +17,7 @@ from sweep.kernels.augment import shifted
 from sweep.models.classifier import Classifier
 from sweep.models.zoo import ZOO
 from sweep.training.settings import TrainingSettings
-from sweep.training.trainer import Trainer
+from sweep.engine.trainer import Trainer
 from tests import nets
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -122,11 +122,11 @@ def test_a_bare_checkout_works_beside_hugging_faces_kernels_in_the_driver_and_in
     """A worker joins only if its digest, which covers the kernels, is the driver's."""
     script = """
 import os, kernels, sweep.analyses.report, sweep.kernels.jpeg
-from sweep.driver.fleet import Fleet
+from sweep.driver.options import WorkerOptions
 from sweep.driver.ray_pool import ray_pool
 assert hasattr(kernels, "get_kernel")
 os.chdir("..")
-with ray_pool(Fleet(workers=1, device="cpu")) as pool:
+with ray_pool(WorkerOptions(workers=1, device="cpu")) as pool:
     pool.fit(1)
     while not (events := pool.receive(1)):
         pool.want(1)

@@ -52,7 +52,7 @@ class Pretence:
             return Joined(place)
         held |= {task.key: task for task in order.tasks}
         self.tries[place] += len(order.tasks)
-        reply = Reply(appetite=16, resident=frozenset(order.lane.models))
+        reply = Reply(max_in_flight=16, resident=frozenset(order.lane.models))
         reply.released = [held.popitem()[0] for _ in range(min(order.release, len(held)))]
         guilty = list(held) if place in self.bad else [key for key in held if key in self.poison]
         fault = guilty and (self.fault if place in self.bad else self.poison_fault)

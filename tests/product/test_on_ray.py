@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import sweep
-from sweep.driver.janitor import MARK
+from sweep.driver.ray_cleanup import MARK
 from tests.product.jobs import NETS, SWEEP, assert_same_rows, command, results_of, toy_images, wait_until, write_job
 
 

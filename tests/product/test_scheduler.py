@@ -12,10 +12,10 @@ from sweep import InputError
 from sweep.attacks.ea import Ea, EaSettings
 from sweep.defenses.base import NoDefense
 from sweep.driver import scheduler
-from sweep.driver.fleet import Fleet, Seat, plan_seat
+from sweep.driver.options import WorkerOptions, Seat, plan_seat
 from sweep.driver.pool import Death, Joined, Place
 from sweep.driver.queues import Queue
-from sweep.engine import residents
+from sweep.engine import model_cache
 from sweep.engine.messages import Failure, JudgeTask, Lane
 from sweep.engine.worker import Worker
 from sweep.models.classifier import Classifier
@@ -189,7 +189,7 @@ def test_running_out_of_memory_shrinks_the_batch_and_goes_on():
 
 
 def test_running_out_of_memory_first_unloads_idle_models():
-    kept, pickles = residents.Residents(torch.device("cpu")), {name: Cluster(1).model(name) for name in "ab"}
+    kept, pickles = model_cache.ModelCache(torch.device("cpu")), {name: Cluster(1).model(name) for name in "ab"}
     runner = [kept.get([name], pickles, (3, 12, 12)) for name in "ab"][1][0]
     assert (kept.free_memory(["b"]), kept.ids(), runner.memory_share) == ("idle models were unloaded", {"b"}, 1)
 
@@ -214,7 +214,7 @@ def test_demand_follows_the_work_and_idle_workers_are_given_back(monkeypatch):
 
 
 def test_thirty_models_share_room_for_ten_with_few_loads(monkeypatch):
-    monkeypatch.setattr(residents, "_CPU_BYTES", 10.5 * residents._COPIES * len(Cluster(1).model("")))
+    monkeypatch.setattr(model_cache, "_CPU_BYTES", 10.5 * model_cache._COPIES * len(Cluster(1).model("")))
     cluster, done = Cluster(1), []
     driver = scheduler.Scheduler(cluster, cluster)
     for _ in range(2):
@@ -225,15 +225,15 @@ def test_thirty_models_share_room_for_ten_with_few_loads(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "fleet", "tasks", "seat", "count"),
+    ("nodes", "options", "tasks", "seat", "count"),
     [
-        ([{"CPU": 32, "GPU": 4}, {"CPU": 8, "GPU": 1}], Fleet(), 100, Seat(0, 1), 5),
-        ([{"CPU": 0}], Fleet(device="gpu"), 100, Seat(0, 1), 0),
-        ([{"CPU": 8, "memory": 64 * GIB}], Fleet(), 100, Seat(1, 0, 3 * GIB), 8),
-        ([{"CPU": 8, "memory": 64 * GIB}], Fleet(), 2, Seat(4, 0, 3 * GIB), 2),
-        ([{"CPU": 8, "memory": 7 * GIB}], Fleet(), 100, Seat(4, 0, 3 * GIB), 2),
-        ([{"CPU": 8, "GPU": 1, "memory": 64 * GIB}], Fleet(workers=1, device="cpu"), 100, Seat(8, 0), 1),
+        ([{"CPU": 32, "GPU": 4}, {"CPU": 8, "GPU": 1}], WorkerOptions(), 100, Seat(0, 1), 5),
+        ([{"CPU": 0}], WorkerOptions(device="gpu"), 100, Seat(0, 1), 0),
+        ([{"CPU": 8, "memory": 64 * GIB}], WorkerOptions(), 100, Seat(1, 0, 3 * GIB), 8),
+        ([{"CPU": 8, "memory": 64 * GIB}], WorkerOptions(), 2, Seat(4, 0, 3 * GIB), 2),
+        ([{"CPU": 8, "memory": 7 * GIB}], WorkerOptions(), 100, Seat(4, 0, 3 * GIB), 2),
+        ([{"CPU": 8, "GPU": 1, "memory": 64 * GIB}], WorkerOptions(workers=1, device="cpu"), 100, Seat(8, 0), 1),
     ],
 )
-def test_seats(nodes, fleet, tasks, seat, count):
-    assert (plan_seat(nodes, fleet, tasks), seat.count_on(nodes)) == (seat, count)
+def test_seats(nodes, options, tasks, seat, count):
+    assert (plan_seat(nodes, options, tasks), seat.count_on(nodes)) == (seat, count)

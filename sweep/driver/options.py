@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Fleet:
+class WorkerOptions:
     address: str | None = None
     workers: int | None = None
     device: str | None = None  # "gpu" or "cpu"; by default GPUs if there are any
@@ -74,14 +74,14 @@ class Seat:
         return sum(min(int(node.get(name, 0) // need) for name, need in needs.items()) for node in nodes)
 
 
-def plan_seat(nodes: Sequence[Mapping[str, float]], fleet: Fleet, tasks: int) -> Seat:
+def plan_seat(nodes: Sequence[Mapping[str, float]], options: WorkerOptions, tasks: int) -> Seat:
     """Single-threaded actors are the fastest split, so threads are added only when there are too few tasks."""
-    if fleet.device == "gpu" or (fleet.device is None and any(node.get("GPU") for node in nodes)):
+    if options.device == "gpu" or (options.device is None and any(node.get("GPU") for node in nodes)):
         return Seat(0, 1)
     nodes = [node for node in nodes if node.get("CPU", 0) >= 1]
     if not nodes:
-        return Seat(1, 0, 0 if fleet.workers else _ACTOR_BYTES)
-    memory = 0 if fleet.workers else int(min(_ACTOR_BYTES, *(node.get("memory", 0) for node in nodes)))
-    count = min(Seat(1, 0, memory).count_on(nodes), fleet.workers or tasks)
+        return Seat(1, 0, 0 if options.workers else _ACTOR_BYTES)
+    memory = 0 if options.workers else int(min(_ACTOR_BYTES, *(node.get("memory", 0) for node in nodes)))
+    count = min(Seat(1, 0, memory).count_on(nodes), options.workers or tasks)
     seats = (Seat(cpus, 0, memory) for cpus in range(int(min(node["CPU"] for node in nodes)), 0, -1))
     return next(seat for seat in seats if seat.count_on(nodes) >= count)

@@ -24,7 +24,7 @@ class CannotLoad(Exception):
     """This worker cannot load a model, whichever cell asks for it."""
 
 
-class Residents:
+class ModelCache:
     def __init__(self, device: torch.device, memory_share: float = 1.0) -> None:
         self._device, self._share = device, memory_share
         self._budget = _CPU_BYTES * memory_share

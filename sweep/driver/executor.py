@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import IO, Any, Self
 
-from sweep.driver.fleet import Fleet
+from sweep.driver.options import WorkerOptions
 from sweep.driver.pool import InProcess, Pool
 from sweep.driver.progress import Progress
 from sweep.driver.queues import Queue
@@ -21,10 +21,10 @@ from sweep.store.writer import Writer
 _MODELS_SHARED = 8
 
 
-class Crew(ExitStack):
-    def __init__(self, study: Study, writer: Writer, progress: Progress, fleet: Fleet) -> None:
+class Executor(ExitStack):
+    def __init__(self, study: Study, writer: Writer, progress: Progress, options: WorkerOptions) -> None:
         super().__init__()
-        self._study, self._progress, self._fleet = study, progress, fleet
+        self._study, self._progress, self._options = study, progress, options
         self._pool: Pool | None = None
         self._scheduler: Scheduler | None = None
         self._pickles: dict[str, IO[bytes]] = {}
@@ -58,7 +58,7 @@ class Crew(ExitStack):
                 self._progress.begin("starting workers")
                 self._pool = self._start_pool()
             if self._pool.fit(tasks or self._expected_tasks) or self._scheduler is None:
-                self._scheduler = Scheduler(self._pool, self, self._fleet.patience)
+                self._scheduler = Scheduler(self._pool, self, self._options.patience)
             self._pool.want(max(later_tasks, sum(map(len, queues))))
         first_models.result()
         self._freeze_models(name for queue in queues for name in queue.lane.models)
@@ -91,11 +91,11 @@ class Crew(ExitStack):
         return self._pool.share(self._pickles[name].read())
 
     def _start_pool(self) -> Pool:
-        if self._fleet.workers == 0:
-            return InProcess(self._fleet.torch_device())
+        if self._options.workers == 0:
+            return InProcess(self._options.torch_device())
         from sweep.driver.ray_pool import ray_pool
 
-        pool = self.enter_context(ray_pool(self._fleet))
+        pool = self.enter_context(ray_pool(self._options))
         self.callback(self._shared.cache_clear)
         return pool
 
