@@ -1,0 +1,3 @@
+from sweep.driver.executor import Executor as Crew
+
+__all__ = ["Crew"]

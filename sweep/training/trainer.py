@@ -1,0 +1,3 @@
+from sweep.engine.trainer import Trainer
+
+__all__ = ["Trainer"]
