@@ -71,7 +71,7 @@ def run_job(job: Mapping[str, Any], *, from_python: bool = False) -> Sweep:
 @functools.cache
 def _start_ray() -> None:
     session = contextlib.ExitStack()
-    session.enter_context(ray_session(None, psutil.cpu_count(logical=False), WorkerOptions().worker_gpus()))
+    session.enter_context(ray_session(None, psutil.cpu_count(logical=False), WorkerOptions().local_gpus()))
     atexit.register(session.close)
 
 

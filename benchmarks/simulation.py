@@ -13,7 +13,7 @@ import numpy as np
 
 import sweep
 from sweep.driver.executor import Executor
-from sweep.driver.pool import Event, Joined, Place
+from sweep.driver.pool import Event, Place, Pool
 from sweep.engine.messages import AttackRun, AttackTask, Order, Outcome, Reply, Task, Verdict
 
 _NETWORK = """
@@ -38,12 +38,17 @@ def grid_job(folder: Path, images: int, side: int, models: int) -> dict[str, Any
     return {"name": "grid", "images": {"path": str(folder / "images.npz")}, "models": blocks}
 
 
-class SimulatedPool:
+class SimulatedPool(Pool):
     def __init__(
         self, size: int, seconds_of: Callable[[AttackTask], float], max_in_flight: int, snapshot_bytes: int = 0
     ) -> None:
         """A worker's time is shared evenly between the attacks that it holds."""
-        self.size, self._seconds_of, self._max_in_flight, self._snapshot = size, seconds_of, max_in_flight, bytes(snapshot_bytes)
+        self.size, self._seconds_of, self._max_in_flight, self._snapshot = (
+            size,
+            seconds_of,
+            max_in_flight,
+            bytes(snapshot_bytes),
+        )
         self.work: list[tuple[float, float]] = []  # when each slice of attacks began, and how long it took
         self.ended: list[float] = []
         self._left: dict[str, float] = {}
@@ -51,26 +56,20 @@ class SimulatedPool:
         self._held: list[dict[str, Task]] = [{} for _ in range(size)]
         self._free_at, self._resident = [0.0] * size, [frozenset[str]()] * size
         self._due: list[tuple[float, int, int, Event]] = [
-            (0, -worker, worker, Joined(Place("simulated", str(worker)))) for worker in range(size)
+            (0, -worker, worker, Place("simulated", str(worker))) for worker in range(size)
         ]
         self._numbers = itertools.count(1)
         heapq.heapify(self._due)
 
     def run(self, job: dict[str, Any], out: Path) -> Any:
         with (
-            mock.patch.object(Executor, "_start_pool", lambda _: self),
+            mock.patch.object(Executor, "_pool", self),
             mock.patch("sweep.driver.scheduler.IDLE_SECONDS", 1e9),
         ):
             return sweep.run(job, out)
 
-    def fit(self, tasks: int) -> bool:
-        return False
-
-    def want(self, count: int) -> None:
-        pass
-
-    def share(self, model: bytes) -> bytes:
-        return model
+    def stop(self, worker: int) -> None:
+        raise RuntimeError("a simulated worker timed out")
 
     def send(self, worker: int, order: Order) -> None:
         start, held = max(time.monotonic(), self._free_at[worker]), self._held[worker]

@@ -1,4 +1,4 @@
-"""A run's workers, started only once there is something for them to do."""
+"""Runs each stage's queues on the workers, which it starts only once there is something for them to do."""
 
 import functools
 import tempfile
@@ -8,30 +8,29 @@ from contextlib import ExitStack
 from typing import IO, Any, Self
 
 from sweep.driver.options import WorkerOptions
-from sweep.driver.pool import InProcess, Pool
+from sweep.driver.pool import LocalPool, Pool
 from sweep.driver.progress import Progress
 from sweep.driver.queues import Queue
 from sweep.driver.scheduler import Scheduler
-from sweep.engine.messages import Reply
 from sweep.errors import located
 from sweep.kernels.spinning import no_spinning_when_busy
 from sweep.planning.study import Study
 from sweep.store.writer import Writer
 
-_MODELS_SHARED = 8
+_MODELS_SHARED = 8  # that stay in Ray's object store
 
 
 class Executor(ExitStack):
+    """Owns a run's pool, its scheduler and its pickled models. Leaving it as a context stops the workers."""
+
     def __init__(self, study: Study, writer: Writer, progress: Progress, options: WorkerOptions) -> None:
         super().__init__()
-        self._study, self._progress, self._options = study, progress, options
-        self._pool: Pool | None = None
+        self._study, self._writer, self._progress, self._options = study, writer, progress, options
         self._scheduler: Scheduler | None = None
         self._pickles: dict[str, IO[bytes]] = {}
-        self._names: dict[str | None, str] = {}
+        self._names = progress.model_names
         self._expected_tasks = 1
         self._shared = functools.lru_cache(_MODELS_SHARED)(self._share)
-        self._writer = writer
 
     def __enter__(self) -> Self:
         # The driver runs models too: all of them with `workers=0`, and a few passes of each as it plans.
@@ -39,13 +38,14 @@ class Executor(ExitStack):
         return self
 
     def expect(self, tasks: int) -> None:
-        """No more workers are started than could be kept busy."""
+        """Says how many tasks a later stage has, so that the cores are split between enough workers from the start."""
         self._expected_tasks = max(self._expected_tasks, tasks)
 
     def run(self, stage: str, queues: list[Queue], *, tasks: int | None = None, prepares: bool = False) -> None:
-        """`tasks` sizes the pool for this stage alone: one model trains on all cores.
+        """Returns when every task of the queues has its result.
 
-        A stage that `prepares` for the attacks starts their workers too.
+        `tasks` splits the cores for this stage alone, so that a lone model trains on all of them. A stage that
+        `prepares` for the attacks also starts the workers that they will need.
         """
         if not any(queues):
             return
@@ -54,45 +54,25 @@ class Executor(ExitStack):
         # Ray and its workers start while the models are being built.
         with ThreadPoolExecutor(1) as aside:
             first_models = aside.submit(self._freeze_models, queues[0].lane.models)
-            if self._pool is None:
-                self._progress.begin("starting workers")
-                self._pool = self._start_pool()
-            if self._pool.fit(tasks or self._expected_tasks) or self._scheduler is None:
-                self._scheduler = Scheduler(self._pool, self, self._options.patience)
-            self._pool.want(max(later_tasks, sum(map(len, queues))))
+            if self._pool.split_cores(tasks or self._expected_tasks) or self._scheduler is None:
+                patience = self._options.patience
+                self._scheduler = Scheduler(self._pool, self._shared, self._writer, self._progress, patience)
+            self._pool.request(max(later_tasks, sum(map(len, queues))))
         first_models.result()
         self._freeze_models(name for queue in queues for name in queue.lane.models)
         self._progress.begin(stage, queues)
         self._scheduler.run(queues, later_tasks)
         self._progress.end()
 
-    def model(self, name: str) -> Any:
-        return self._shared(name)
-
-    def save_snapshot(self, key: str, snapshot: bytes) -> None:
-        self._writer.save_snapshot(key, snapshot)
-
-    def saved_snapshot(self, key: str) -> bytes | None:
-        return self._writer.saved_snapshot(key)
-
-    def replied(self, queue: Queue, reply: Reply, workers: int) -> None:
-        for note in reply.notes:
-            self.note(f"{self._names.get(queue.lane.model, 'training')}: {note}")
-        for note in reply.machine_notes:
-            self.note(note)
-        self._progress.count(queue, reply, workers)
-
-    def note(self, text: str) -> None:
-        self._progress.note(text)
-
     def _share(self, name: str) -> Any:
-        assert self._pool is not None
         self._pickles[name].seek(0)
         return self._pool.share(self._pickles[name].read())
 
-    def _start_pool(self) -> Pool:
+    @functools.cached_property
+    def _pool(self) -> Pool:
+        self._progress.begin("starting workers")
         if self._options.workers == 0:
-            return InProcess(self._options.torch_device())
+            return LocalPool(self._options.torch_device())
         from sweep.driver.ray_pool import ray_pool
 
         pool = self.enter_context(ray_pool(self._options))

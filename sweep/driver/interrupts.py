@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back until the code inside has had time to save."""
+"""Holds back Ctrl-C and SIGTERM, so that running tasks can be saved before KeyboardInterrupt is raised."""
 
 import signal
 import threading

@@ -1,4 +1,4 @@
-"""Progress on stderr: a live bar on a terminal, and plain lines elsewhere."""
+"""Shows progress on stderr: a live bar on a terminal, and plain lines elsewhere."""
 
 import math
 import time
@@ -22,6 +22,8 @@ _ENOUGH_TO_AVERAGE = 3
 
 @dataclass
 class _Tally:
+    """Counts what one queue has to do, and what it has done."""
+
     tasks: int
     query_bound: int
     done: int = 0
@@ -31,10 +33,11 @@ class _Tally:
 
 class Progress:
     def __init__(self, job: str, published: dict[str, Any]) -> None:
-        """`published` is kept up to date, for `sweep status`."""
+        """Keeps the latest line in `published` too, where `sweep status` finds it."""
         self.job, self.stage, self._published = job, "planning", published
         published |= {"job": job, "progress": self.stage}
         self.cells = self.done = self.failed = 0
+        self.model_names: dict[str | None, str] = {}  # the job's name for each lane's model
         self._units = "cells", "queries"
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         text = bars.TextColumn("{task.description}", markup=False)
@@ -60,6 +63,7 @@ class Progress:
             self._bar.stop()
 
     def counting(self, total: int, things: str, work: str, done: int = 0) -> None:
+        """Starts a new count, as of 600 "cells" whose work is measured in "queries"."""
         self.cells, self.done, self.failed, self._units = total, done, 0, (things, work)
 
     def begin(self, stage: str, queues: Sequence[Queue] = ()) -> None:
@@ -72,6 +76,10 @@ class Progress:
         self._show()
 
     def count(self, queue: Queue, reply: Reply, workers: int) -> None:
+        """Takes in a worker's reply, and prints its notes."""
+        about_model = [f"{self.model_names.get(queue.lane.model, 'training')}: {note}" for note in reply.notes]
+        for note in about_model + reply.machine_notes:
+            self.note(note)
         tally, now, self._workers = self._tallies[queue], time.monotonic(), workers
         tally.done += len(reply.done)
         tally.queries += reply.queries
@@ -118,7 +126,7 @@ class Progress:
         return ", ".join([*parts, *self._time_left()])
 
     def _time_left(self) -> list[str]:
-        """A lane is expected to go on as its finished tasks did, but for no longer than its budget lasts."""
+        """Estimates it. A lane is expected to go on as its finished tasks did, but only while its budget lasts."""
         tallies = self._tallies.values()
         overall = sum(each.seconds for each in tallies) / max(1, sum(each.queries for each in tallies))
         seconds, by_budget = 0.0, False

@@ -1,4 +1,4 @@
-"""A process that outlives the driver of a local run, to clear up after it however it ends.
+"""Clears up after a local Ray session however the driver ends, from a process that outlives the driver.
 
 Ray's agents stay for minutes after a driver is killed, and nothing else would delete Ray's temporary folder.
 """
@@ -21,11 +21,11 @@ _KILLING_SECONDS = 10.0
 
 @contextmanager
 def folder_for_ray() -> Iterator[str]:
-    """A temporary folder. It goes, along with Ray's processes that have it as their MARK, when this process does."""
+    """Gives a temporary folder. It is deleted at the end, and Ray's processes that have it as MARK are killed."""
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH else "/tmp"
     folder = tempfile.mkdtemp(prefix="sweep-", dir=parent)
     # In a session of its own, a signal to the driver's group does not reach it.
-    janitor = subprocess.Popen(
+    cleaner = subprocess.Popen(
         [sys.executable, "-P", __file__, folder],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
@@ -35,12 +35,12 @@ def folder_for_ray() -> Iterator[str]:
     try:
         yield folder
     finally:
-        # A byte, since the pipe stays open for as long as any fork of the calling program lives.
-        janitor.communicate(b".")
+        # Closing the pipe would not wake it, since the pipe stays open in any fork of the calling program.
+        cleaner.communicate(b".")
 
 
 def _started_for(folder: str) -> list[psutil.Process]:
-    """The mark alone would also find what another thread of the calling program started while Ray was starting."""
+    """Finds Ray's processes. The mark alone would also find what another thread started while Ray was starting."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):

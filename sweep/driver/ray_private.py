@@ -1,5 +1,6 @@
 """Every use of a name that Ray does not make public. pyproject.toml bounds Ray's version because of them."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,10 +20,10 @@ class _WithoutUserFolders(JobConfig):
 
 
 def init(folder: str | None = None, **options: Any) -> None:
-    """Calls `ray.init`. A Ray that it starts keeps its sockets and logs in the folder."""
+    """Calls `ray.init` quietly. A Ray that it starts keeps its sockets and logs in the folder."""
     if folder:
         options["_temp_dir"] = folder
-    ray.init(job_config=_WithoutUserFolders(), **options)
+    ray.init(job_config=_WithoutUserFolders(), logging_level=logging.ERROR, log_to_driver=False, **options)
 
 
 @contextmanager
@@ -41,5 +42,5 @@ def forget_token() -> None:
 
 
 def cpu_quota() -> int:
-    """The number of CPUs, within a container's quota."""
+    """Counts the CPUs, within a container's quota."""
     return int(utils.get_num_cpus(override_docker_cpu_warning=True))

@@ -1,6 +1,5 @@
-"""Joining Ray, or starting it on this machine so that it listens on loopback only and contacts nothing."""
+"""Joins Ray, or starts it on this machine so that it listens on loopback only and contacts nothing."""
 
-import logging
 import os
 import secrets
 import site
@@ -20,12 +19,12 @@ _LOCAL_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLE
 
 @contextmanager
 def ray_session(address: str | None, cpus: int, gpus: Sequence[int] = ()) -> Iterator[None]:
-    """A session that the calling program already has is used, and left running."""
+    """Connects to Ray for the block. A session that the calling program already has is used, and left running."""
     if ray.is_initialized():
         yield
         return
     with ExitStack() as stack:
-        # A token that an earlier session read is not this one's, and ours is not the next one's.
+        # Ray caches its authentication token, and each session must read its own.
         ray_private.forget_token()
         stack.callback(ray_private.forget_token)
         try:
@@ -40,7 +39,7 @@ def ray_session(address: str | None, cpus: int, gpus: Sequence[int] = ()) -> Ite
 
 def _join(address: str) -> None:
     try:
-        ray_private.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+        ray_private.init(address=address)
     except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(f"--address {address}: cannot join the cluster: {error}") from None
 
@@ -49,7 +48,7 @@ def _start_local(stack: ExitStack, cpus: int, gpus: Sequence[int]) -> None:
     home, folder = _private_home(), stack.enter_context(ray_cleanup.folder_for_ray())
     stack.enter_context(_environment(_LOCAL_ONLY | _showing_only(gpus)))
     stack.enter_context(ray_private.loopback_only())
-    # What lives in the real home stays there, also for a model that another thread is loading.
+    # HOME changes while Ray starts. These keep packages and caches in the real one, for this process's threads too.
     real = {
         "PYTHONUSERBASE": site.getuserbase(),
         "XDG_CACHE_HOME": str(cache_folder().parent),
@@ -57,19 +56,11 @@ def _start_local(stack: ExitStack, cpus: int, gpus: Sequence[int]) -> None:
     }
     # Without SPT_NOENV, a process that Ray renames writes its new name over its environment, and so over the mark.
     with _environment(real | {"HOME": str(home), ray_cleanup.MARK: folder, "SPT_NOENV": "1"}):
-        ray_private.init(
-            folder,
-            address="local",
-            num_cpus=cpus,
-            num_gpus=len(gpus),
-            include_dashboard=False,
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-        )
+        ray_private.init(folder, address="local", num_cpus=cpus, num_gpus=len(gpus), include_dashboard=False)
 
 
 def _showing_only(gpus: Sequence[int]) -> dict[str, str]:
-    """The variable that makes Ray hand out these GPUs. Torch numbers only those that the variable shows already."""
+    """Gives the environment in which Ray hands out only these GPUs, which torch numbers among the visible ones."""
     if list(gpus) == list(range(len(gpus))):
         return {}
     import torch
@@ -92,6 +83,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def _private_home() -> Path:
+    """Makes a home folder for Ray's processes, so that nothing is written to the user's."""
     home = cache_folder() / "ray-home"
     try:
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -105,9 +97,3 @@ def _private_home() -> Path:
     except OSError as error:
         raise InputError(f"cannot write to {home} ({error.strerror}); point XDG_CACHE_HOME at a folder") from None
     return home
-
-
-def restore_home() -> None:
-    """In a worker of a local session: compiler and model caches belong in the user's real home."""
-    if home := os.environ.get("SWEEP_HOME"):
-        os.environ["HOME"] = home

@@ -1,4 +1,4 @@
-"""Finds the workers that fail what others finish."""
+"""Finds the faulty workers: those that fail the tasks which others then finish."""
 
 from collections import Counter
 
@@ -12,22 +12,22 @@ class Retirement:
 
     def __init__(self) -> None:
         self.retired: set[Place] = set()
-        self._failed: dict[Place, set[str]] = {}  # the tasks that failed at a place since it last finished one
+        self.failures: dict[Place, set[str]] = {}  # the tasks that failed at a place since it last finished one
         self._strikes: Counter[Place] = Counter()
 
     def failed(self, key: str, place: Place) -> None:
-        self._failed.setdefault(place, set()).add(key)
+        self.failures.setdefault(place, set()).add(key)
 
     def blamed(self, key: str) -> None:
-        """The task itself was at fault."""
-        for keys in self._failed.values():
+        """Holds a task against no place, since the task itself was at fault."""
+        for keys in self.failures.values():
             keys.discard(key)
 
     def finished(self, key: str, place: Place) -> list[Place]:
-        """Gives the places that are retired because of it."""
-        self._failed.pop(place, None)
+        """Counts a strike against each place where the task had failed, and gives those that this retires."""
+        self.failures.pop(place, None)
         self._strikes.pop(place, None)
-        struck = [other for other, keys in self._failed.items() if key in keys and other not in self.retired]
+        struck = [other for other, keys in self.failures.items() if key in keys and other not in self.retired]
         self._strikes.update(struck)
         self.retired.update(newly := [other for other in struck if self._strikes[other] >= _STRIKES])
         return newly

@@ -1,4 +1,8 @@
-"""What the driver and a worker say to each other. Images are uint8 arrays, [C, H, W]."""
+"""The messages between the driver and a worker.
+
+The driver sends an Order with tasks, and gets a Reply with their results. A task is one piece of work, and its result
+has the same `key`. Images are uint8 arrays, [C, H, W].
+"""
 
 from __future__ import annotations
 
@@ -47,7 +51,7 @@ class JudgeTask:
 
 @dataclass
 class ProbeTask:
-    """One part of a probe's views of a stored adversarial image or, without one, of the clean baseline."""
+    """Measure one part of a probe's views of a stored adversarial image or, without one, of the clean image."""
 
     key: str
     clean: np.ndarray
@@ -61,17 +65,20 @@ class ProbeTask:
 
 @dataclass
 class TrainTask:
+    """Train one model on these images."""
+
     key: str
     classifier: bytes  # pickled
     images: np.ndarray
     labels: np.ndarray
     settings: TrainingSettings
-    adversary: tuple[int, int] | None = None  # PGD's bound in levels, and its steps
+    adversary: tuple[int, int] | None = None  # for Madry training: PGD's L∞ bound in 8-bit levels, and its steps
     keeps_statistics: bool = False  # train in eval mode, as a few images would spoil batch norm's statistics
     snapshot: bytes | None = None
 
 
 Task = AttackTask | JudgeTask | ProbeTask | TrainTask
+Resumable = AttackTask | TrainTask
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class Verdict:
+    """Holds the plain model's answer for one image behind one defense."""
+
     predicted: int
     confidence: float
     top5: list[int]
@@ -89,11 +98,13 @@ class Verdict:
     p_label: float | None = None
     p_target: float | None = None
     defended_noise_rate: float | None = None
-    repeatable: bool | None = None  # of the few clean images that are classified twice
+    repeatable: bool | None = None  # whether a second pass agreed; only a few clean images get one
 
 
 @dataclass(frozen=True)
 class AttackRun:
+    """Holds what an attack found for one image, and what that cost."""
+
     adversarial: np.ndarray
     stop_reason: str
     queries: int
@@ -107,6 +118,8 @@ class AttackRun:
 
 @dataclass(frozen=True)
 class Outcome:
+    """Is the result of an AttackTask or, without a `run`, of a JudgeTask."""
+
     key: str
     verdicts: list[Verdict | Failure]  # one per defense
     noise: dict[str, float | None]
@@ -134,7 +147,7 @@ Result = Outcome | Measured | Trained | Failure
 
 
 def failure_in(result: Result) -> Failure | None:
-    """The failure, if nothing came of a task: it failed itself, or under every defense."""
+    """Gives the failure if nothing came of a task: it failed itself, or under every defense."""
     parts = result.verdicts if isinstance(result, Outcome) else [result]
     failures = [part for part in parts if isinstance(part, Failure)]
     return failures[0] if failures and len(failures) == len(parts) else None
@@ -142,7 +155,7 @@ def failure_in(result: Result) -> Failure | None:
 
 @dataclass(frozen=True)
 class Lane:
-    """Tasks that can share a batch: one model and one attack, or one model's judging or probing; or training."""
+    """A lane is the tasks that can share a batch: one model's attack, judging or probing. Training has no model."""
 
     model: str | None = None
     attack: type[AttackKind] | None = None
@@ -170,16 +183,15 @@ class Order:
 class Reply:
     done: list[Result] = field(default_factory=list)
     snapshots: dict[str, bytes] = field(default_factory=dict)
-    released: list[str] = field(default_factory=list)
-    # An error drops all that the worker holds. The driver finds out which task is to blame, unless a model is.
-    dropped: list[str] = field(default_factory=list)
+    released: list[str] = field(default_factory=list)  # tasks handed back unfinished, through no fault of theirs
+    dropped: list[str] = field(default_factory=list)  # after an error, every task that the worker held
     error: str = ""
-    cannot_load: bool = False  # on this worker
-    cannot_run: bool = False  # on any worker
+    cannot_load: bool = False  # the error is that this worker cannot load the lane's models
+    cannot_run: bool = False  # the error is that no worker could run the lane
     queries: int = 0
     rounds: int = 0  # completed; a release loses the one under way
     seconds: float = 0.0
     max_in_flight: int = 1  # how many tasks the worker should hold to stay busy
-    resident: frozenset[str] = frozenset()
+    resident: frozenset[str] = frozenset()  # the models that it has loaded
     notes: list[str] = field(default_factory=list)  # about the lane's model
     machine_notes: list[str] = field(default_factory=list)

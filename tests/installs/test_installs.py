@@ -127,11 +127,11 @@ from sweep.driver.ray_pool import ray_pool
 assert hasattr(kernels, "get_kernel")
 os.chdir("..")
 with ray_pool(WorkerOptions(workers=1, device="cpu")) as pool:
-    pool.fit(1)
+    pool.split_cores(1)
     while not (events := pool.receive(1)):
-        pool.want(1)
+        pool.request(1)
 print(events, sweep.kernels.jpeg.__file__)
 """
     environment, checkout = Environment(tmp_path / "env", "hf"), clone(tmp_path / "clone")
     said = environment.run(environment.python, "-c", script, cwd=checkout)
-    assert "Joined" in said and str(checkout / "kernels/jpeg.py") in said
+    assert "CPU worker 0" in said and str(checkout / "kernels/jpeg.py") in said

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweep.driver import scheduler
-from sweep.driver.pool import Death, Joined, Place
+from sweep.driver.pool import Death, Place
 from sweep.driver.queues import Queue
 from sweep.engine.messages import Failure, JudgeTask, Lane, Outcome, Reply, Verdict
 
@@ -17,7 +17,7 @@ FAULTS = "raises", "gives NaN", "fails every verdict", "dies", "dies loading", "
 
 
 class Pretence:
-    """Both the pool and the listener. A sound worker takes `slowness` times as long to answer as a failing one."""
+    """The pool and the progress. A sound worker takes `slowness` times as long to answer as a failing one."""
 
     def __init__(self, places, bad, fault, poison=(), poison_fault="raises", seed=0, slowness=30, late=0):
         self.places, self.bad, self.fault, self.poison, self.poison_fault = places, bad, fault, poison, poison_fault
@@ -25,7 +25,7 @@ class Pretence:
         self.workers, self.numbers, self.now = {}, itertools.count(), 0
         self.tries, self.notes, self.failed_at = Counter(), [], {}
 
-    def want(self, count):
+    def request(self, count):
         self.wanted = count
         for place in self.places:
             if len(self.workers) < count and all(each["place"] != place for each in self.workers.values()):
@@ -49,7 +49,7 @@ class Pretence:
         worker = self.workers[number]
         place, held, order = worker["place"], worker["held"], worker["orders"].popleft()
         if order is None:
-            return Joined(place)
+            return place
         held |= {task.key: task for task in order.tasks}
         self.tries[place] += len(order.tasks)
         reply = Reply(max_in_flight=16, resident=frozenset(order.lane.models))
@@ -78,7 +78,7 @@ class Pretence:
     def model(self, name):
         return b""
 
-    def replied(self, queue, reply, workers):
+    def count(self, queue, reply, workers):
         pass
 
     def note(self, text):
@@ -90,8 +90,8 @@ class Pretence:
         shares = [tasks[lane::lanes] for lane in range(lanes)]
         queues = [Queue(Lane(str(lane)), iter(own), len(own), done.append) for lane, own in enumerate(shares)]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(scheduler, "_ROUND_SECONDS", 0.0)
-            scheduler.Scheduler(self, self).run(queues)
+            patch.setattr(scheduler, "_POLL_SECONDS", 0.0)
+            scheduler.Scheduler(self, self.model, self, self, 600).run(queues)
         assert Counter(each.key for each in done) == Counter(task.key for task in tasks)
         return {each.key for each in done if isinstance(each, Failure) or isinstance(each.verdicts[0], Failure)}
 

@@ -12,12 +12,14 @@ from sweep import InputError
 from sweep.attacks.ea import Ea, EaSettings
 from sweep.defenses.base import NoDefense
 from sweep.driver import scheduler
-from sweep.driver.options import WorkerOptions, Seat, plan_seat
-from sweep.driver.pool import Death, Joined, Place
+from sweep.driver.options import WorkerOptions
+from sweep.driver.pool import Death, Place
 from sweep.driver.queues import Queue
+from sweep.driver.ray_pool import Resources, plan_resources
 from sweep.engine import model_cache
 from sweep.engine.messages import Failure, JudgeTask, Lane
 from sweep.engine.worker import Worker
+from sweep.errors import CannotRun
 from sweep.models.classifier import Classifier
 from sweep.testing.harness import essence, pictures, runner_for, tasks_for
 from tests import nets
@@ -26,7 +28,7 @@ GIB = 2**30
 
 
 class Cluster:
-    """Both the pool and the listener. `fault` may turn an order into a Death, or into silence."""
+    """The pool, the writer and the progress in one. `fault` may turn an order into a Death, or into silence."""
 
     def __init__(self, size, fault=lambda worker, order: None, network=nets.convnet, patience=600):
         self.size, self.fault, self.network, self.patience = size, fault, network, patience
@@ -35,13 +37,13 @@ class Cluster:
         self.queries, self.released, self.loads, self.dismissed = Counter(), 0, 0, 0
         self.snapshots, self.notes, self.wanted = {}, [], []
 
-    def want(self, count):
+    def request(self, count):
         self.wanted.append(count)
         while len(self.workers) < min(count, self.size):
             slot = min(set(range(self.size)) - {self.slots[number] for number in self.workers})
             self.slots[number := next(self.numbers)] = slot
             self.workers[number] = Worker("cpu")
-            self.events.append((number, Joined(Place("node", str(slot)))))
+            self.events.append((number, Place("node", str(slot))))
 
     def starting(self):
         return min(2, self.size) - len(self.workers) + len(self.events)
@@ -69,7 +71,7 @@ class Cluster:
         self.released += len(reply.released)
         return [(worker, reply)]
 
-    def dismiss(self, worker):
+    def stop(self, worker):
         self.dismissed += 1
         del self.workers[worker]
 
@@ -83,7 +85,7 @@ class Cluster:
     def saved_snapshot(self, key):
         return self.snapshots.get(key)
 
-    def replied(self, queue, reply, workers):
+    def count(self, queue, reply, workers):
         self.notes += reply.notes
 
     def note(self, text):
@@ -97,14 +99,14 @@ class Cluster:
         ]
         done = []
         queue = Queue(Lane("toy", Ea), iter(tasks), len(tasks), done.append)
-        scheduler.Scheduler(self, self, self.patience).run([queue])
+        scheduler.Scheduler(self, self.model, self, self, self.patience).run([queue])
         return sorted(done, key=lambda result: result.key)
 
 
 @pytest.fixture(autouse=True)
 def short_slices(monkeypatch):
     monkeypatch.setattr(scheduler, "SLICE_SECONDS", 0.01)
-    monkeypatch.setattr(scheduler, "_ROUND_SECONDS", 0.0)
+    monkeypatch.setattr(scheduler, "_POLL_SECONDS", 0.0)
 
 
 def test_a_long_tail_is_spread_with_no_query_repeated_and_no_result_changed():
@@ -191,7 +193,13 @@ def test_running_out_of_memory_shrinks_the_batch_and_goes_on():
 def test_running_out_of_memory_first_unloads_idle_models():
     kept, pickles = model_cache.ModelCache(torch.device("cpu")), {name: Cluster(1).model(name) for name in "ab"}
     runner = [kept.get([name], pickles, (3, 12, 12)) for name in "ab"][1][0]
-    assert (kept.free_memory(["b"]), kept.ids(), runner.memory_share) == ("idle models were unloaded", {"b"}, 1)
+    assert (kept.free_memory(["b"]), set(kept.runners), runner.memory_share) == ("idle models were unloaded", {"b"}, 1)
+
+
+def test_a_quantised_model_is_refused_on_any_device_but_a_cpu():
+    classifier = Classifier(torch.nn.Sequential(nets.convnet(), torch.ao.nn.quantized.DeQuantize()), [0], [1])
+    with pytest.raises(CannotRun, match="--device cpu"):
+        model_cache.ModelCache(torch.device("meta")).get(["toy"], {"toy": pickle.dumps(classifier)}, (3, 12, 12))
 
 
 @pytest.mark.parametrize("crashes", [False, True])
@@ -216,7 +224,7 @@ def test_demand_follows_the_work_and_idle_workers_are_given_back(monkeypatch):
 def test_thirty_models_share_room_for_ten_with_few_loads(monkeypatch):
     monkeypatch.setattr(model_cache, "_CPU_BYTES", 10.5 * model_cache._COPIES * len(Cluster(1).model("")))
     cluster, done = Cluster(1), []
-    driver = scheduler.Scheduler(cluster, cluster)
+    driver = scheduler.Scheduler(cluster, cluster.model, cluster, cluster, 600)
     for _ in range(2):
         names = [str(number) for _ in range(3) for number in range(30)]
         tasks = [[JudgeTask(str(place), pictures(1)[0], (NoDefense(),))] for place in range(90)]
@@ -225,15 +233,16 @@ def test_thirty_models_share_room_for_ten_with_few_loads(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "options", "tasks", "seat", "count"),
+    ("nodes", "options", "tasks", "resources", "count"),
     [
-        ([{"CPU": 32, "GPU": 4}, {"CPU": 8, "GPU": 1}], WorkerOptions(), 100, Seat(0, 1), 5),
-        ([{"CPU": 0}], WorkerOptions(device="gpu"), 100, Seat(0, 1), 0),
-        ([{"CPU": 8, "memory": 64 * GIB}], WorkerOptions(), 100, Seat(1, 0, 3 * GIB), 8),
-        ([{"CPU": 8, "memory": 64 * GIB}], WorkerOptions(), 2, Seat(4, 0, 3 * GIB), 2),
-        ([{"CPU": 8, "memory": 7 * GIB}], WorkerOptions(), 100, Seat(4, 0, 3 * GIB), 2),
-        ([{"CPU": 8, "GPU": 1, "memory": 64 * GIB}], WorkerOptions(workers=1, device="cpu"), 100, Seat(8, 0), 1),
+        ([{"CPU": 32, "GPU": 4}, {"CPU": 8, "GPU": 1}], WorkerOptions(), 100, Resources(0, 1), 5),
+        ([{"CPU": 0}], WorkerOptions(device="gpu"), 100, Resources(0, 1), 0),
+        ([{"CPU": 8, "memory": 64 * GIB}], WorkerOptions(), 100, Resources(1, 0, 3 * GIB), 8),
+        ([{"CPU": 8, "memory": 64 * GIB}], WorkerOptions(), 2, Resources(4, 0, 3 * GIB), 2),
+        ([{"CPU": 0}], WorkerOptions(), 100, Resources(1, 0, 3 * GIB), 0),
+        ([{"CPU": 8, "memory": 7 * GIB}], WorkerOptions(), 100, Resources(4, 0, 3 * GIB), 2),
+        ([{"CPU": 8, "GPU": 1, "memory": 64 * GIB}], WorkerOptions(workers=1, device="cpu"), 100, Resources(8, 0), 1),
     ],
 )
-def test_seats(nodes, options, tasks, seat, count):
-    assert (plan_seat(nodes, options, tasks), seat.count_on(nodes)) == (seat, count)
+def test_what_an_actor_reserves(nodes, options, tasks, resources, count):
+    assert (plan_resources(nodes, options, tasks), resources.count_on(nodes)) == (resources, count)
