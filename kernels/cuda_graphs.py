@@ -1,25 +1,18 @@
 """Forward passes replayed from CUDA graphs, which removes the cost of launching each layer."""
 
 import logging
-from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 _WARM_UP_PASSES = 2
+_Capture = tuple[torch.cuda.CUDAGraph, torch.Tensor, torch.Tensor]  # with the buffers of its images and its logits
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Capture:
-    graph: torch.cuda.CUDAGraph
-    images: torch.Tensor
-    logits: torch.Tensor
-
-
 def padded_size(count: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, ...: few graphs, and at most a third of a batch is padding."""
+    """Rounds up to 1, 2, 3, 4, 6, 8, 12, ...: few graphs, and at most a third of a batch is padding."""
     power = 1 << (count - 1).bit_length()
     return power * 3 // 4 if count <= power * 3 // 4 else power
 
@@ -42,9 +35,10 @@ class GraphedForward:
             self._captures[size] = self._capture(images.new_zeros((size, *images.shape[1:])))
         if (capture := self._captures[size]) is None:
             return self._network(images)
-        capture.images[:count].copy_(images)
-        capture.graph.replay()
-        return capture.logits[:count].clone()
+        graph, inputs, logits = capture
+        inputs[:count].copy_(images)
+        graph.replay()
+        return logits[:count].clone()
 
     def _capture(self, images: torch.Tensor) -> _Capture | None:
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -69,4 +63,4 @@ class GraphedForward:
             # The allocator may count the old pool as being captured into for good.
             self._pool = torch.cuda.graph_pool_handle()
             return None
-        return _Capture(graph, images, logits)
+        return graph, images, logits

@@ -11,7 +11,7 @@ _TRIAL_SECONDS = 120
 
 
 def device_error(device: torch.device) -> Exception | None:
-    """What goes wrong with a small sum on the device, if anything.
+    """Tries a small sum on the device, and gives what went wrong, if anything.
 
     A GPU can be listed and yet be too old for this torch. And after some errors CUDA fails every call of the process.
     """
@@ -24,18 +24,18 @@ def device_error(device: torch.device) -> Exception | None:
 
 
 def listed_gpus() -> int:
-    """How many GPUs torch lists. Apple's are not among them, nor AMD's unless torch was built for those."""
+    """Counts the GPUs that torch lists. Apple's are not among them, nor AMD's unless torch was built for those."""
     with warnings.catch_warnings(action="ignore"):
         return torch.cuda.device_count()
 
 
 def working_gpus() -> Iterator[int]:
-    """The numbers of the GPUs that work. This process keeps some memory on each one that it has tried."""
+    """Gives the numbers of the GPUs that work. This process keeps some memory on each one that it has tried."""
     return (number for number in range(listed_gpus()) if device_error(torch.device("cuda", number)) is None)
 
 
 def working_gpus_for_others() -> list[int]:
-    """The same, tried in a passing process, which leaves the GPUs whole to the workers."""
+    """Finds the working GPUs in a subprocess, so that this process takes none of the workers' memory."""
     if not listed_gpus():
         return []
     try:

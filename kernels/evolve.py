@@ -6,34 +6,21 @@ bound because the sum is always a valid pixel. The CPU and the GPU give the same
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from sweep.kernels.generation import MUTATIONS, Generation
 from sweep.kernels.tensors import to_device
 from sweep.kernels.triton_fallback import triton_or_torch
 
-MUTATIONS = 2
-
-
-@dataclass(frozen=True)
-class Generation:
-    """How to make each child. Arrays are [cells, slots, ...] unless noted, and slots are numbered within the cell."""
-
-    parent: np.ndarray
-    key: np.ndarray  # uint32 [..., MUTATIONS]: decides a mutation's positions and signs
-    draws: np.ndarray  # [..., MUTATIONS]: positions drawn, with replacement; 0 skips the mutation
-    donor: np.ndarray  # the mutated sibling that `box` is copied from
-    box: np.ndarray  # [..., 5]: channel, top, left, height, width
-    step: np.ndarray  # [cells], in 8-bit levels
-    bound: np.ndarray  # [cells], in 8-bit levels
+_Upload = Callable[[np.ndarray], Any]  # brings an array of the host's to where the population is
 
 
 def breed(population: torch.Tensor, clean: torch.Tensor, generation: Generation) -> torch.Tensor:
-    """The next population."""
+    """Gives the next population."""
     if population.is_cuda:
         return triton_or_torch("evolve_triton", "breed_triton", _breed_with_torch, population, clean, generation)
     return torch.from_numpy(_breed(population.numpy(), clean.numpy(), generation, np.asarray))
@@ -43,7 +30,7 @@ def _breed_with_torch(population: torch.Tensor, clean: torch.Tensor, generation:
     return _breed(population, clean, generation, partial(to_device, clean))
 
 
-def _breed(population: Any, clean: Any, generation: Generation, to_device: Callable[[np.ndarray], Any]) -> Any:
+def _breed(population: Any, clean: Any, generation: Generation, to_device: _Upload) -> Any:
     """Breeds NumPy arrays or tensors. Positions are worked out on the host, and pixels stay where they are."""
     children = population[to_device(np.arange(len(population))[:, None]), to_device(generation.parent)]
     for mutation in range(MUTATIONS):
@@ -52,9 +39,7 @@ def _breed(population: Any, clean: Any, generation: Generation, to_device: Calla
     return children
 
 
-def _mutate(
-    children: Any, clean: Any, generation: Generation, mutation: int, to_device: Callable[[np.ndarray], Any]
-) -> None:
+def _mutate(children: Any, clean: Any, generation: Generation, mutation: int, to_device: _Upload) -> None:
     """Touches only the drawn positions, a sixtieth of the image on average."""
     library: Any = torch if isinstance(children, torch.Tensor) else np
     size = math.prod(clean.shape[1:])
@@ -77,7 +62,7 @@ def _mutate(
     children.reshape(-1)[drawn] = library.asarray(moved, dtype=library.uint8) - base
 
 
-def _cross_over(children: Any, generation: Generation, to_device: Callable[[np.ndarray], Any]) -> None:
+def _cross_over(children: Any, generation: Generation, to_device: _Upload) -> None:
     cell, child = np.nonzero(generation.box[..., 3] * generation.box[..., 4])
     channel, top, left, height, width = generation.box[cell, child].T
     corner = np.ravel_multi_index((cell, child, channel, top, left), children.shape)
@@ -89,7 +74,7 @@ def _cross_over(children: Any, generation: Generation, to_device: Callable[[np.n
 
 
 def _count_within(lengths: np.ndarray, dtype: type[np.integer]) -> np.ndarray:
-    """[2, 3] gives [0, 1, 0, 1, 2]."""
+    """Counts from 0 within each length: [2, 3] gives [0, 1, 0, 1, 2]."""
     return np.arange(lengths.sum(), dtype=dtype) - (lengths.cumsum() - lengths).astype(dtype).repeat(lengths)
 
 

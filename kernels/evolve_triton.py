@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sweep.kernels.evolve import MUTATIONS, Generation
+from sweep.kernels.generation import MUTATIONS, Generation
 from sweep.kernels.tensors import to_device
 
 BLOCK = 1024

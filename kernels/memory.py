@@ -21,7 +21,7 @@ _WORDS = re.compile(
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether the error, or one that it was raised from, says that memory ran out."""
+    """Says whether the error, or one that it was raised from, says that memory ran out."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _WORDS.search(str(error)):
         return True
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)

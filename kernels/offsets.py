@@ -1,4 +1,4 @@
-"""8-bit offsets to model input."""
+"""Turns individuals of a population, which are 8-bit offsets from the clean image, into model input."""
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from sweep.kernels.triton_fallback import triton_or_torch
 
 
 def offsets_to_input(population: torch.Tensor, clean: torch.Tensor, cell: np.ndarray, slot: np.ndarray) -> torch.Tensor:
-    """The [0, 1] images of the chosen individuals of a population (see `sweep.kernels.evolve`)."""
+    """Gives the chosen individuals as [0, 1] images. `sweep.kernels.evolve` describes a population."""
     if population.is_cuda:
         return triton_or_torch("offsets_triton", "offsets_to_input_triton", _with_torch, population, clean, cell, slot)
     # NumPy, because torch's worker threads would spin against ONNX Runtime's.

@@ -1,4 +1,4 @@
-"""BIM's step for many cells: follow the gradient's sign, project onto the bound, clip to the pixel range."""
+"""The L∞ step of PGD and BIM: follow the gradient's sign, project onto the bound, and clip to the pixel range."""
 
 import torch
 

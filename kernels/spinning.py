@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from queue import SimpleQueue
 
 import torch
 
@@ -36,20 +37,21 @@ def no_spinning_when_busy() -> Iterator[None]:
 
 
 def _watch(done: threading.Event) -> None:
-    sleepers, waited, busy_at = _Sleepers(), _seconds_waited(), 0.0
+    calm, sleepers, waited, busy_at = threading.Event(), 0, _seconds_waited(), 0.0
     while not done.wait(_WATCH_SECONDS):
         before, waited = waited, _seconds_waited()
         if any(seconds - before.get(thread, 0) > _BUSY_SHARE * _WATCH_SECONDS for thread, seconds in waited.items()):
             busy_at = time.monotonic()
-            sleepers.outnumber_cpus()
+            while sleepers < len(os.sched_getaffinity(0)) and (added := _add_sleepers(until=calm)):
+                sleepers += added
         elif time.monotonic() > busy_at + _CALM_SECONDS:
-            sleepers.woken.set()
-            sleepers = _Sleepers()
-    sleepers.woken.set()
+            calm.set()
+            calm, sleepers = threading.Event(), 0
+    calm.set()
 
 
 def _seconds_waited() -> dict[str, float]:
-    """For each thread of this process, how long it has been ready to run with no core to run on."""
+    """Gives how long each thread of this process has been ready to run with no core to run on."""
     waited = {}
     for thread in _THREADS.iterdir():
         with suppress(OSError):
@@ -57,24 +59,16 @@ def _seconds_waited() -> dict[str, float]:
     return waited
 
 
-class _Sleepers:
-    """Idle OpenMP threads. Each Python thread that calls torch gets a team of them, which lasts as long as it does."""
+def _add_sleepers(until: threading.Event) -> int:
+    """Starts idle OpenMP threads and counts them: none while torch is held to one thread, when nothing spins anyway."""
+    count: SimpleQueue[int] = SimpleQueue()
 
-    def __init__(self) -> None:
-        self.woken = threading.Event()
-        self._count = 0
-
-    def outnumber_cpus(self) -> None:
-        """Adds none while torch is held to one thread, when nothing spins anyway."""
-        before = -1
-        while before < self._count < len(os.sched_getaffinity(0)):
-            before, counted = self._count, threading.Event()
-            threading.Thread(target=self._sleep, args=(counted,), daemon=True).start()
-            counted.wait()
-
-    def _sleep(self, counted: threading.Event) -> None:
-        self._count += (others := torch.get_num_threads() - 1)
-        counted.set()
+    def sleep() -> None:
+        # Each Python thread that calls torch gets a team of OpenMP threads, which lasts as long as it does.
+        count.put(others := torch.get_num_threads() - 1)
         if others:
             torch.ones(_PARALLEL_VALUES, device="cpu")
-            self.woken.wait()
+            until.wait()
+
+    threading.Thread(target=sleep, daemon=True).start()
+    return count.get()

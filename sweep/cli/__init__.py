@@ -3,14 +3,13 @@
 import gc
 import math
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from sweep.driver.options import PATIENCE_SECONDS, WorkerOptions
-from sweep.errors import InputError
+from sweep.errors import CannotRun, InputError
 from sweep.settings import fraction
 from sweep.versions import version_of
 
@@ -41,19 +40,8 @@ def _distance(text: str) -> float:
     return value
 
 
-def _near(norm: str, default: str) -> Any:
+def _threshold_option(norm: str, default: str) -> Any:
     return typer.Option(parser=_distance, metavar="X", help=f"Count successes within this {norm}. Default: {default}.")
-
-
-class Device(StrEnum):
-    gpu = "gpu"
-    cpu = "cpu"
-
-
-class Format(StrEnum):
-    table = "table"
-    csv = "csv"
-    json = "json"
 
 
 def _print_version(wanted: bool) -> None:
@@ -78,7 +66,9 @@ def run(
     workers: Annotated[
         int | None, typer.Option(metavar="N", help="Default: one per GPU, or per core. 0 works without Ray.")
     ] = None,
-    device: Annotated[Device | None, typer.Option(help="Default: GPUs, if there are any at the start.")] = None,
+    device: Annotated[
+        Literal["gpu", "cpu"] | None, typer.Option(help="Default: GPUs, if there are any at the start.")
+    ] = None,
     patience: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long to wait for a first worker, or for one to answer.")
     ] = PATIENCE_SECONDS,
@@ -116,7 +106,7 @@ def status(store: Dir) -> None:
 def query(
     store: Dir,
     sql: Annotated[str, typer.Argument(metavar="SQL", help="For example: SELECT * FROM results LIMIT 5")],
-    format: Annotated[Format, typer.Option()] = Format.table,
+    format: Literal["table", "csv", "json"] = "table",
     job: OnlyJob = None,
 ) -> None:
     """Run SQL on results, traces, errors, models, a probe by name, and more: \"SHOW TABLES\" lists them."""
@@ -125,10 +115,10 @@ def query(
     from sweep.terminal import table
 
     rows = Store(store, job).query(sql)
-    if format is Format.csv:
+    if format == "csv":
         sys.stdout.write(to_csv(rows))
     else:
-        print(rows.write_json() if format is Format.json else table(rows.columns, rows.iter_rows()))
+        print(rows.write_json() if format == "json" else table(rows.columns, rows.iter_rows()))
 
 
 @app.command()
@@ -138,8 +128,8 @@ def report(
     to: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Default: DIR/report, or with --job DIR/report/jobs/NAME.")
     ] = None,
-    l2: Annotated[float | None, _near("L2", "0.5 at 32 px, 5 at 224")] = None,
-    linf: Annotated[float | None, _near("L∞", "the largest eps, or 8/255")] = None,
+    l2: Annotated[float | None, _threshold_option("L2", "0.5 at 32 px, 5 at 224")] = None,
+    linf: Annotated[float | None, _threshold_option("L∞", "the largest eps, or 8/255")] = None,
 ) -> None:
     """Write index.html, with every table and figure as a file beside it."""
     from sweep.analyses.report import write_report
@@ -203,12 +193,9 @@ def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="sweep")
-    except InputError as error:
+    except (InputError, CannotRun, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(BAD_INPUT)
-    except OSError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(FAILED)
+        sys.exit(FAILED if isinstance(error, OSError) else BAD_INPUT)
     finally:
-        # Or the interpreter spends a second collecting torch's objects on its way out.
+        # Without this, the interpreter spends a second collecting torch's objects on its way out.
         gc.freeze()

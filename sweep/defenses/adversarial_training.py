@@ -46,10 +46,11 @@ class AdversarialTraining(Defense):
                 self.fill(key, value)
         if self.form == "madry":
             self.fill_level("eps")
+            self.fill("revision", 2)  # Each form has its own, so that a change to one retrains none of the other's.
 
     @property
     def training(self) -> TrainingSettings:
-        """Fixed samples are not augmented, since a shift or a mirror would undo their noise."""
+        """Gives the fine-tuning's settings. Fixed samples are not augmented, which would undo their noise."""
         augmentation: dict[str, Any] = {"flip": self.flip} if self.form == "madry" else {"flip": False, "shift": 0}
         return TrainingSettings(self.epochs, self.rate, batch_size=self.batch_size, **augmentation)  # type: ignore[arg-type]
 

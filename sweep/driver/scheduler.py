@@ -93,13 +93,11 @@ class Scheduler:
         # A task that failed may be owed a try on a second worker.
         wanted = max(later_tasks, left + any(queue.is_troubled for queue in self._queues))
         # Near the end, the long attacks take turns, so that they finish together and not one after another.
-        is_near_the_end = 1 < len(workers) < left < _FEW_TASKS * len(workers) and not any(
-            q.unmade for q in self._queues
-        )
-        self._tasks_a_turn = left // len(workers) if is_near_the_end else 0
+        are_few = 1 < len(workers) < left < _FEW_TASKS * len(workers)
+        self._tasks_a_turn = left // len(workers) if are_few and not any(each.unmade for each in self._queues) else 0
         for worker in workers:
             if len(self._workers) > wanted and not worker.orders and now > worker.heard_at + IDLE_SECONDS:
-                self._pool.stop(self._workers.pop(worker.number).worker)
+                self._pool.stop(self._workers.pop(worker.number).number)
         self._pool.request(wanted + self._parked)
         self._snapshot_seconds = max(SNAPSHOT_SECONDS, sum(self._snapshot_sizes.values()) / _SNAPSHOT_BYTES_PER_SECOND)
         for queue in self._queues:

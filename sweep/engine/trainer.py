@@ -11,9 +11,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from sweep.attacks.threat import Threat
 from sweep.engine.messages import Trained, TrainTask
 from sweep.kernels.augment import shifted
-from sweep.kernels.sign_step import sign_step
+from sweep.kernels.draws import Draws
 from sweep.kernels.tensors import to_device
 
 _CURVE = "rate", "loss", "accuracy", "seconds"
@@ -40,7 +41,7 @@ class Trainer:
         self._step = 0
         self._totals = torch.zeros((settings.epochs, 2), dtype=torch.float64, device=device)  # loss, and right answers
         self._seconds = torch.zeros(settings.epochs, dtype=torch.float64)
-        self._order: tuple[int, np.ndarray] | None = None
+        self._order: tuple[int, np.ndarray] | None = None  # an epoch, and its shuffle of the images
         if task.snapshot:
             # A damaged snapshot costs only time.
             with contextlib.suppress(safetensors.SafetensorError):
@@ -57,7 +58,7 @@ class Trainer:
         return self._step // self._batches > step // self._batches or time.monotonic() > saved_at + _SNAPSHOT_SECONDS
 
     def run(self, seconds: float) -> int:
-        """Gives the number of images that it trained on."""
+        """Trains for about so long, and gives the number of images that it trained on."""
         seen, deadline = 0, (start := time.perf_counter()) + seconds
         with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []), torch.enable_grad():
             while not self.is_done and start < deadline:
@@ -90,7 +91,7 @@ class Trainer:
         mirrored = settings.flip & (draws.random(len(rows)) < 0.5)
         levels, labels = shifted(self._images[rows], settings.shift, corners, mirrored), self._labels[rows]
         if self.task.adversary:
-            levels = self._adversarial(levels.contiguous(), labels, *self.task.adversary)
+            levels = self._pgd(levels.contiguous(), labels, *self.task.adversary)
 
         self._classifier.train(not self.task.keeps_statistics)
         logits = self._logits(levels)
@@ -109,15 +110,15 @@ class Trainer:
         size, is_last = self._settings.batch_size, batch == self._batches - 1
         return to_device(self._images, self._order[1][batch * size : None if is_last else (batch + 1) * size])
 
-    def _adversarial(self, clean: torch.Tensor, labels: torch.Tensor, bound: int, steps: int) -> torch.Tensor:
-        """PGD from a random start, in eval mode so that batch norm's statistics see only the final images."""
+    def _pgd(self, clean: torch.Tensor, labels: torch.Tensor, bound: int, steps: int) -> torch.Tensor:
+        """Attacks a batch, in eval mode so that batch norm's statistics see only the final images."""
         self._classifier.eval()
-        step, bounds = (clean.new_full(labels.shape, value, dtype=torch.float32) for value in (bound, bound))
-        step /= min(4, steps)
-        levels = torch.empty(clean.shape, device=self._device).uniform_(-bound, bound).add_(clean).clamp_(0, 255)
+        threat, size = Threat("linf", bound / 255), np.array([bound / min(4, steps)])
+        draws = Draws(np.array([self._settings.seed], dtype=np.uint64), np.array([self._step]))
+        levels = threat.random_start(clean, draws.bits("start", len(clean))[0])
         for _ in range(steps):
             loss = functional.cross_entropy(self._logits(levels.requires_grad_()), labels, reduction="sum")
-            levels = sign_step(levels.detach(), torch.autograd.grad(loss, levels)[0], clean, step, bounds)
+            levels = threat.step(levels.detach(), torch.autograd.grad(loss, levels)[0], clean, size)
         return levels
 
     def _logits(self, levels: torch.Tensor) -> torch.Tensor:
@@ -146,7 +147,7 @@ class Trainer:
 
 
 def _serialised(tensors: dict[str, torch.Tensor]) -> bytes:
-    """Copies, since safetensors refuses tied weights."""
+    """Saves tensors as safetensors. It copies them, since that format refuses tied weights."""
     layout = torch.contiguous_format
     return safetensors.torch.save(
         {name: each.to("cpu", copy=True, memory_format=layout) for name, each in tensors.items()}

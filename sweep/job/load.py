@@ -1,7 +1,6 @@
-"""From a TOML file, a bundled job's name or a dict to a checked job."""
+"""Makes a checked job from a TOML file, a bundled job's name or a dict."""
 
 import os
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,8 +8,9 @@ from typing import Any
 import sweep
 from sweep.errors import InputError, located
 from sweep.job.job import Job
+from sweep.job.letter_case import lower_case
 from sweep.job.overrides import apply_override
-from sweep.job.spelling import lower_case, with_plain_backslashes
+from sweep.job.toml import parse_toml
 from sweep.text_files import read_text
 
 BUNDLED = Path(sweep.__path__[-1]) / "jobs"
@@ -21,16 +21,10 @@ def bundled_jobs() -> dict[str, Path]:
 
 
 def load_job(job: str | os.PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()) -> Job:
-    if isinstance(job, Mapping):
-        given, path = _as_toml_values(job), None
-    else:
-        path = _find(Path(job))
-        try:
-            given = tomllib.loads(with_plain_backslashes(read_text(path)))
-        except tomllib.TOMLDecodeError as error:
-            raise InputError(f"{path}: not valid TOML: {error}") from None
+    path = None if isinstance(job, Mapping) else _find(Path(job))
+    text = read_text(path) if path else ""
     with located(path or "the job"):
-        given = lower_case(given)
+        given = lower_case(parse_toml(text) if path else _as_toml_values(job))
     for override in overrides:
         apply_override(given, override)
     return Job(given, path)
@@ -46,7 +40,7 @@ def _find(path: Path) -> Path:
 
 
 def _as_toml_values(value: Any) -> Any:
-    """A deep copy in which paths, tuples and NumPy values are what TOML would give, and None is an absent key."""
+    """Makes a deep copy in which paths, tuples and NumPy values are what TOML would give, and None is an absent key."""
     if isinstance(value, Mapping):
         objects = ("module", "array", "labels") if "array" in value else ("module",)
         given = ((str(key), each) for key, each in value.items() if each is not None)

@@ -1,4 +1,4 @@
-"""pydantic's findings, in a job file's terms."""
+"""Rewords pydantic's validation errors in the terms of a job file."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +36,7 @@ def explain(error: ValidationError, given: Any) -> InputError:
 
 
 def _key_path(location: Sequence[int | str], given: Any) -> str:
-    """Only the steps that exist in the file: pydantic adds its own for unions and for single values taken as lists."""
+    """Names a key as in `attacks[0].eps`, without the steps that pydantic adds for unions and for single values."""
     path = ""
     for step in location:
         if isinstance(given, list) and isinstance(step, int):

@@ -1,4 +1,4 @@
-"""An attack's, defense's or probe's block, expanded into one checked settings object per point of its grid."""
+"""Expands an attack's, defense's or probe's block into one checked settings object for each point of its grid."""
 
 import dataclasses
 import itertools
@@ -47,7 +47,7 @@ def limited_product(axes: list[list[Any]]) -> Iterable[tuple[Any, ...]]:
 
 
 def _axis(given: Any, expected: Any) -> list[Any]:
-    """A list is a grid axis; for a setting that is itself a list, only a nested one is."""
+    """Gives a key's values. A list is an axis of the grid; if the setting is itself a list, only a nested one is."""
     values = given if isinstance(given, list) else [given]
     if typing.get_origin(expected) is tuple:
         nested = values and all(isinstance(value, list) for value in values)

@@ -1,17 +1,17 @@
-"""`--set key=value`."""
+"""Applies `--set key=value` to a job before it is checked."""
 
-import tomllib
 from pathlib import Path
 from typing import Any
 
 from sweep.errors import InputError, located, unknown
+from sweep.job.toml import parse_toml
 
 _TEXT_KEYS = ("name", "group", "family")
 _PATH_KEYS = ("path", "labels", "weights", "factory")
 
 
 def apply_override(job: dict[str, Any], override: str) -> None:
-    """A block of a list is picked by its position or its name: `attacks.0.eps`, `attacks.bim.eps`."""
+    """Sets one key. A block of a list is picked by its position or its name: `attacks.0.eps`, `attacks.bim.eps`."""
     key, equals, text = (part.strip() for part in override.partition("="))
     with located(f"--set {override}"):
         if not key or not equals:
@@ -21,9 +21,12 @@ def apply_override(job: dict[str, Any], override: str) -> None:
 
 
 def _value(key: str, text: str) -> Any:
+    """Reads a value as TOML, or else as bare text. A path is made absolute from the working directory."""
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+        value = parse_toml(f"value = {text}")["value"]
+    except InputError:
+        if "\\" in text and '"' in text:  # a Windows path in double quotes
+            raise
         value = text
     last = key.rpartition(".")[2]
     if last in _TEXT_KEYS + _PATH_KEYS and not isinstance(value, str):

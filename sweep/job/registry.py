@@ -1,4 +1,4 @@
-"""From a block's `name` and `factory` to a built-in method or a user's own."""
+"""Finds the built-in method, or loads the user's own, that a block's `name` and `factory` stand for."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -38,6 +38,7 @@ class Registry:
         return self._own[kind, name][1]
 
     def chains(self, given: Mapping[str, Any]) -> list[Defense]:
+        """Expands a `chain` block into one defense for each combination of its links' settings."""
         if strangers := set(given) - {"of"}:
             raise unknown("key", min(strangers), ["of", *DefenseBlock.model_fields])
         links, axes = given.get("of"), []

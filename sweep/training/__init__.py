@@ -1,1 +1,1 @@
-"""Training on a worker. Like the engine, it imports no Ray, Polars or pydantic."""
+"""The settings of training. `sweep.engine.trainer` carries them out on a worker."""

@@ -28,7 +28,7 @@ class TrainingSettings(Settings):
     seed: int = setting(None, "by default the job's", low=0, high=2**63 - 1)
 
     def fitted(self, shape: Shape, seed: int) -> Self:
-        """With the defaults that follow from the image's shape and from the job filled in."""
+        """Gives a copy with the defaults filled in that follow from the image's shape and the job's seed."""
         side = min(shape[1:])
         if (self.shift or 0) >= side:
             raise InputError(f"shift: must be below {side}, the image's shorter side")

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweep.kernels.draws import Draws
-from sweep.kernels.evolve import MUTATIONS, Generation, _breed_with_torch, breed
+from sweep.kernels.evolve import _breed_with_torch, breed
+from sweep.kernels.generation import MUTATIONS, Generation
 from sweep.kernels.offsets import _with_torch, offsets_to_input
 from sweep.kernels.sign_step import sign_step
 from sweep.testing.harness import DEVICE

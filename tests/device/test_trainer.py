@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from torch import nn
 from torchvision.transforms.v2 import functional as transforms
 
+from sweep.defenses.adversarial_training import AdversarialTraining
 from sweep.engine.messages import TrainTask
+from sweep.engine.trainer import Trainer
 from sweep.kernels.augment import shifted
 from sweep.models.classifier import Classifier
 from sweep.models.zoo import ZOO
 from sweep.training.settings import TrainingSettings
-from sweep.engine.trainer import Trainer
 from tests import nets
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -87,6 +88,11 @@ def test_madrys_images_keep_their_bound_and_raise_the_loss():
     assert (levels - torch.tensor(task.images)).abs().max().item() == pytest.approx(8, abs=1e-3)
     clean = trained(dataclasses.replace(task, adversary=None, keeps_statistics=True), DEVICE)[1]
     assert trainer.result().curve[0]["loss"] > clean[0]["loss"] + 1
+
+
+def test_only_madrys_form_has_the_new_revision():
+    forms = [pickle.loads(pickle.dumps(AdversarialTraining(form))) for form in ("samples", "madry")]
+    assert [each.revision for each in forms] == [1, 2] and "revision" not in forms[1].canonical()
 
 
 class Viewing(nn.Module):

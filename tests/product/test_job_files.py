@@ -88,7 +88,7 @@ def test_a_file_from_notepad_reads_as_a_clean_one(job, tmp_path):
 def test_capitals_and_windows_paths_read_as_the_clean_file(tmp_path):
     text = """
 [Images]
-Path = "{}"
+Path = {}
 Select = "Correct-On-All"
 [[Models]]
 Name = "Mine"
@@ -98,14 +98,33 @@ Args = {{Width = 3}}
 NAME = "BIM"
 Target = {{Cat = "Dog"}}
 """
-    for spelling in ("Photos\\new\\Users", "Photos\\\\new\\\\Users", "Photos/new/Users"):
+    for spelling in (r"'Photos\new\Users'", r'"Photos\\new\\Users"', '"Photos/new/Users"'):
         (tmp_path / "study.toml").write_text(text.format(spelling))
         loaded = load_job(tmp_path / "study.toml")
         assert loaded.path(loaded.file.images.path) == tmp_path / "Photos/new/Users"
-    (tmp_path / "share.toml").write_text(text.format(r"\\server\share"))
+    (tmp_path / "share.toml").write_text(text.format(r"'\\server\share'"))
     assert load_job(tmp_path / "share.toml").file.images.path == r"\\server\share"
     (model,), (attack,) = loaded.models, loaded.attacks
     assert (model.name, model.args, attack.attack.name, attack.target) == ("Mine", {"Width": 3}, "bim", {"Cat": "Dog"})
+
+
+@pytest.mark.parametrize("path", [r"photos\new", r"C:\Users\me", r"\\nas\backup", r"é\\data\train", "photos\\"])
+def test_a_windows_path_in_double_quotes_is_refused_with_its_line_and_the_fix(path, tmp_path):
+    for text in (f'[images]\npath = "{path}"\n', f'[[models]]\nargs = {{files = ["{path}"]}}'):
+        (tmp_path / "study.toml").write_text(text, encoding="utf-8")
+        with pytest.raises(InputError, match=r"(?s)study\.toml: line 2 .* in single quotes"):
+            load_job(tmp_path / "study.toml")
+    with pytest.raises(InputError, match=r"(?s)^--set images\.path=.* in single quotes"):
+        load_job("demo", [f'images.path="{path}"'])
+    for spelling in (path, f"'{path}'"):
+        assert load_job("demo", [f"images.path={spelling}"]).file.images.path.endswith(path)
+
+
+def test_other_mistakes_of_syntax_name_their_line_and_a_line_break_can_be_meant(tmp_path):
+    (tmp_path / "study.toml").write_text("[[attacks]]\n\neps = 8/255\nsteps = 2")
+    with pytest.raises(InputError, match=r'(?s)line 3 is not valid TOML: eps = 8/255.*eps = "8/255"'):
+        load_job(tmp_path / "study.toml")
+    assert load_job("demo", [r'name="two\u000Alines"']).name == "two\nlines"
 
 
 def test_a_path_given_with_set_is_relative_to_the_working_directory(tmp_path, monkeypatch):

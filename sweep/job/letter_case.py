@@ -1,7 +1,5 @@
-"""Job files as they are typed on Windows: with capitals, and with backslashes in paths."""
+"""Lets a job's keys, methods' names and keywords be written in any letter case."""
 
-import json
-import re
 from typing import Any
 
 from sweep.errors import InputError
@@ -11,21 +9,10 @@ _USERS_OWN_KEYS = ("args", "target", "array", "labels")
 _METHODS = ("attacks", "defenses", "probes", "of")
 _KEYWORDS = ("select", "fit", "backend", "on", "variant", "basis", "norm", "form", "attack", "attacks")
 _COMMON_KEYS = {*AttackBlock.model_fields, *DefenseBlock.model_fields, *ProbeBlock.model_fields}
-_PATH = re.compile(r'''(\b(?:path|labels|weights|factory|classes)\s*=\s*)"([^"\n]*\\[^"\n]*)"''', re.IGNORECASE)
-
-
-def with_plain_backslashes(text: str) -> str:
-    r"""TOML would refuse "C:\Users", and read a line break into "photos\new". An escaped path stays."""
-
-    def escaped(found: re.Match[str]) -> str:
-        is_escaped = "\\" not in re.sub(r"\\(\\|u[0-9a-fA-F]{4})", "", found[2])
-        return found[0] if is_escaped else found[1] + json.dumps(found[2], ensure_ascii=False)
-
-    return _PATH.sub(escaped, text)
 
 
 def lower_case(value: Any, key: str = "", parent: str = "") -> Any:
-    """Keys, methods' names and keywords. Users' own words stay as they are."""
+    """Gives a copy with those in lower case. The user's own words, such as a factory's arguments, stay as they are."""
     if key in _USERS_OWN_KEYS:
         return value
     if isinstance(value, list):
