@@ -44,17 +44,11 @@ def _threshold_option(norm: str, default: str) -> Any:
     return typer.Option(parser=_distance, metavar="X", help=f"Count successes within this {norm}. Default: {default}.")
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
         print(f"advsweep {version_of('advsweep') or '(not installed)'}")
         raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    pass
 
 
 @app.command()

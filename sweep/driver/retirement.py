@@ -1,6 +1,7 @@
 """Finds the faulty workers: those that fail the tasks which others then finish."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from sweep.driver.pool import Place
 
@@ -15,8 +16,8 @@ class Retirement:
         self.failures: dict[Place, set[str]] = {}  # the tasks that failed at a place since it last finished one
         self._strikes: Counter[Place] = Counter()
 
-    def failed(self, key: str, place: Place) -> None:
-        self.failures.setdefault(place, set()).add(key)
+    def failed(self, keys: Iterable[str], place: Place) -> None:
+        self.failures.setdefault(place, set()).update(keys)
 
     def blamed(self, key: str) -> None:
         """Holds a task against no place, since the task itself was at fault."""

@@ -84,7 +84,12 @@ class Scheduler:
                 for worker in self._collect():
                     self._feed(worker)
                 self._drop_timed_out()
-            self._release_all()
+            # A worker that is too slow to answer loses only its work since its last snapshots.
+            for worker in self._workers.values():
+                self._release(worker)
+            deadline = time.monotonic() + _SAVING_SECONDS
+            while any(worker.orders for worker in self._workers.values()) and time.monotonic() < deadline:
+                self._collect()
 
     def _resize_pool(self, later_tasks: int) -> None:
         """Asks for as many workers as there are tasks, stops idle ones, and gives up on what no worker can do."""
@@ -146,29 +151,29 @@ class Scheduler:
             worker.turn_began, worker.rounds_in_turn = time.monotonic(), 0
             if (chosen := self._choose_queue(worker)) is not worker.queue:
                 worker.queue, worker.max_in_flight = chosen, 0
-        elif self._turn_is_over(worker) and worker.queue is not None:
+        elif self._turn_is_over(worker):
             if not any(order.release for order in worker.orders):
-                self._send(worker, Order(worker.queue.lane, 0, release=len(worker.held)))
+                self._release(worker)
             return
-        # A lane's first order only loads the model and asks how many tasks fill the batches.
-        while (queue := worker.queue) is not None and len(worker.orders) < (
-            _ORDERS_IN_FLIGHT if worker.max_in_flight else 1
-        ):
-            may_take = queue and self._may_work(worker, queue)
-            tasks = (
-                queue.take(worker.held, self._quota(worker, queue), self._retry_elsewhere(worker, queue))
-                if may_take
-                else []
-            )
-            worker.held |= {task.key: task for task in tasks}
+        # A lane's first order goes alone, and has no time: it loads the models and asks how many tasks fill a batch.
+        most_orders, seconds = (_ORDERS_IN_FLIGHT, SLICE_SECONDS) if worker.max_in_flight else (1, 0)
+        while (queue := worker.queue) is not None and len(worker.orders) < most_orders:
+            order = Order(queue.lane, seconds, snapshot_seconds=self._snapshot_seconds)
+            if queue and self._may_work(worker, queue):
+                tasks = queue.take(worker.held, self._quota(worker, queue), self._retry_elsewhere(worker, queue))
+                worker.held |= {task.key: task for task in tasks}
+                order.tasks = list(map(self._with_snapshot, tasks))
             if not worker.held:
                 return
-            seconds, resumed = SLICE_SECONDS if worker.max_in_flight else 0, list(map(self._with_snapshot, tasks))
-            models = {name: self._model(name) for name in queue.lane.models if name not in worker.resident}
+            order.models = {name: self._model(name) for name in queue.lane.models if name not in worker.resident}
+            order.release = self._surplus(worker, queue)
             worker.resident |= set(queue.lane.models)
-            self._send(
-                worker, Order(queue.lane, seconds, resumed, self._surplus(worker), models, self._snapshot_seconds)
-            )
+            self._send(worker, order)
+
+    def _release(self, worker: WorkerState) -> None:
+        """Asks for all of a worker's tasks back, each with a snapshot."""
+        if worker.held and worker.queue is not None:
+            self._send(worker, Order(worker.queue.lane, 0, release=len(worker.held)))
 
     def _turn_is_over(self, worker: WorkerState) -> bool:
         length = TURN_SECONDS * self._snapshot_seconds / SNAPSHOT_SECONDS
@@ -178,37 +183,29 @@ class Scheduler:
 
     def _choose_queue(self, worker: WorkerState) -> Queue | None:
         """Prefers the worker's own queue, then one whose models it has, and then the one with the fewest workers."""
-
-        def to_load(queue: Queue) -> int:
-            return len(set(queue.lane.models) - worker.resident)
-
-        open_queues = [
-            queue
-            for queue in self._queues
-            if queue and self._may_work(worker, queue) and queue.has_work(self._retry_elsewhere(worker, queue))
-        ]
-        if self._tasks_a_turn:
-            return min(
-                open_queues, key=lambda queue: queue.least_seconds_run + TURN_SECONDS * to_load(queue), default=None
-            )
-        if worker.queue in open_queues:
+        allowed = (queue for queue in self._queues if queue and self._may_work(worker, queue))
+        queues = [queue for queue in allowed if queue.has_work(self._retry_elsewhere(worker, queue))]
+        if not queues:
+            return None
+        if worker.queue in queues and not self._tasks_a_turn:
             return worker.queue
-        busy_workers = (
-            Counter(other.queue for other in self._workers.values() if other.held) if open_queues else Counter()
-        )
-        return min(open_queues, key=lambda queue: (to_load(queue), busy_workers[queue]), default=None)
+        to_load = {queue: len(set(queue.lane.models) - worker.resident) for queue in queues}
+        if self._tasks_a_turn:
+            return min(queues, key=lambda queue: queue.least_seconds_run + TURN_SECONDS * to_load[queue])
+        busy_workers = Counter(other.queue for other in self._workers.values() if other.held)
+        return min(queues, key=lambda queue: (to_load[queue], busy_workers[queue]))
 
     def _quota(self, worker: WorkerState, queue: Queue) -> int:
         """Caps the tasks that a worker holds at an even share, or it would take back what it has just released."""
         peers = [len(other.held) for other in self._workers.values() if other.queue is queue or not other.held]
         return min(worker.max_in_flight or 1, self._tasks_a_turn or math.ceil((len(queue) + sum(peers)) / len(peers)))
 
-    def _surplus(self, worker: WorkerState) -> int:
+    def _surplus(self, worker: WorkerState, queue: Queue) -> int:
         """Counts the tasks that a worker should release for idle ones: half of them, the fullest workers first."""
         if len(worker.held) < 2 or any(self._queues) or any(order.release for order in worker.orders):
             return 0
-        workers, failed = self._workers.values(), worker.queue.load_errors if worker.queue is not None else {}
-        if not (idle := sum(not other.held and other.place not in failed for other in workers)):
+        workers = self._workers.values()
+        if not (idle := sum(not other.held and other.place not in queue.load_errors for other in workers)):
             return 0
         promised = sum(order.release for other in workers for order in other.orders)
         fuller = sum(len(other.held) > 2 * len(worker.held) for other in workers)
@@ -262,14 +259,13 @@ class Scheduler:
         for place, reason in queue.load_errors.items() if ended else ():
             self._progress.note(f"{place} cannot load a model that others run: {reason}")
         dropped = [worker.held.pop(key) for key in reply.dropped]
-        if reply.cannot_load or reply.cannot_run:
+        if reply.cannot_run:
             queue.returned.extend(dropped)
-            if reply.cannot_run:
-                queue.fail(reply.error)
-            else:
-                queue.load_errors.setdefault(worker.place, reply.error)
-                for task in dropped:
-                    self._retirement.failed(task.key, worker.place)
+            queue.fail(reply.error)
+        elif reply.cannot_load:
+            queue.returned.extend(dropped)
+            queue.load_errors.setdefault(worker.place, reply.error)
+            self._retirement.failed(reply.dropped, worker.place)
         else:
             self._suspect(worker, queue, dropped, reply.error, died=False)
         if queue and queue not in self._queues:
@@ -294,7 +290,7 @@ class Scheduler:
             queue.suspect_group(tasks, died=died)
 
     def _failed_alone(self, worker: WorkerState, queue: Queue, task: Task, result: Result, *, died: bool) -> bool:
-        self._retirement.failed(task.key, worker.place)
+        self._retirement.failed([task.key], worker.place)
         if is_blamed := queue.suspect(task, result, worker.place, self._retry_elsewhere(worker, queue), died=died):
             self._retirement.blamed(task.key)
         return is_blamed
@@ -313,31 +309,22 @@ class Scheduler:
         if (queue := worker.queue) is None:
             return
         was_loading = bool(queue.lane.model) and not worker.max_in_flight
-        if not death.with_its_node and not was_loading:
-            self._suspect(worker, queue, list(worker.held.values()), death.reason, died=True)
-            return
-        queue.returned.extend(worker.held.values())
-        if not death.with_its_node:
+        if death.with_its_node:
+            queue.returned.extend(worker.held.values())
+        elif was_loading:
             self._died_loading(worker, queue, death)
+        else:
+            self._suspect(worker, queue, list(worker.held.values()), death.reason, died=True)
 
     def _died_loading(self, worker: WorkerState, queue: Queue, death: Death) -> None:
         """Counts a death against a model. Deaths at one place bar that place from the lane; deaths all over fail it."""
+        queue.returned.extend(worker.held.values())
         deaths = queue.deaths_while_loading
         deaths[worker.place] += 1
-        for key in worker.held:
-            self._retirement.failed(key, worker.place)
+        self._retirement.failed(worker.held, worker.place)
         reason = f"workers died {deaths.total()} times as they loaded it: {death.reason}"
         is_widespread = not all(map(self._retry_elsewhere(worker, queue), deaths))
         if is_widespread and deaths.total() >= ATTEMPTS + len(self._workers):
             queue.fail(reason)
         elif deaths[worker.place] >= ATTEMPTS:
             queue.load_errors[worker.place] = reason
-
-    def _release_all(self) -> None:
-        """Asks for a snapshot of every task. A worker that is too slow loses only its work since the last ones."""
-        for worker in self._workers.values():
-            if worker.held and worker.queue is not None:
-                self._send(worker, Order(worker.queue.lane, 0, release=len(worker.held)))
-        deadline = time.monotonic() + _SAVING_SECONDS
-        while any(worker.orders for worker in self._workers.values()) and time.monotonic() < deadline:
-            self._collect()

@@ -43,11 +43,12 @@ class ModelCache:
         self._in_use = frozenset(names)
         for name in names:
             try:
-                self.runners[name] = self.runners.pop(name, None) or self._load(name, pickles[name], shape)
+                runner = self.runners.pop(name) if name in self.runners else self._load(name, pickles, shape)
             except CannotRun:
                 raise
             except Exception as error:
                 raise CannotLoad(describe(error)) from error
+            self.runners[name] = runner
         return [self.runners[name] for name in names]
 
     def free_memory(self, needed: Sequence[str]) -> str | None:
@@ -63,15 +64,15 @@ class ModelCache:
             runner.limit_memory(runner.memory_share / 2 if can_shrink else self._share)
         return "batches were made smaller" if can_shrink else None
 
-    def _load(self, name: str, pickled: bytes, shape: Shape) -> Runner:
-        self._sizes[name] = _COPIES * len(pickled)
+    def _load(self, name: str, pickles: Mapping[str, bytes], shape: Shape) -> Runner:
+        self._sizes[name] = _COPIES * len(pickles[name])
         for idle in [each for each in self.runners if each not in self._in_use]:
             if sum(self._sizes[each] for each in (name, *self.runners)) <= self._budget:
                 break
             del self.runners[idle]
             if self._sizes[idle] > _WORTH_A_COLLECTION:
                 release_memory()
-        classifier = pickle.loads(pickled)
+        classifier = pickle.loads(pickles[name])
         if classifier.quantised and self._device.type != "cpu":
             raise CannotRun("a quantised model runs only on a CPU; run the job again with --device cpu")
         # Back ends are checked on a made-up image, since a user's bad one would spoil the checks for all the others.

@@ -9,15 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweep.kernels.draws import Draws
-from sweep.kernels.evolve import _breed_with_torch, breed
+from sweep.kernels.evolve import _breed_with_torch, _input_with_torch, breed, offsets_to_input
 from sweep.kernels.generation import MUTATIONS, Generation
-from sweep.kernels.offsets import _with_torch, offsets_to_input
 from sweep.kernels.sign_step import sign_step
 from sweep.testing.harness import DEVICE
 
 pytest.importorskip("triton")
-from sweep.kernels.evolve_triton import breed_triton
-from sweep.kernels.offsets_triton import offsets_to_input_triton
+from sweep.kernels.evolve_triton import breed_triton, to_input_triton
 from sweep.kernels.sign_step_triton import sign_step_triton
 
 shapes = st.sampled_from([(1, 1, 1), (1, 7, 5), (3, 17, 31), (3, 32, 32)])
@@ -96,7 +94,7 @@ def test_offsets_become_exactly_the_judges_input(shape, seed):
     cell, slot = rng.integers(0, 2, 5), rng.integers(0, 4, 5)
     expected = torch.from_numpy(pixels[cell, slot].astype(np.uint8)) / 255
     assert torch.equal(offsets_to_input(torch.from_numpy(population), torch.from_numpy(clean), cell, slot), expected)
-    for form in (offsets_to_input_triton, _with_torch):
+    for form in (to_input_triton, _input_with_torch):
         assert torch.equal(form(*on_device(population, clean), cell, slot).cpu(), expected)
 
 
