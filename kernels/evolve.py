@@ -31,7 +31,9 @@ def offsets_to_input(population: torch.Tensor, clean: torch.Tensor, cell: np.nda
     return torch.from_numpy(images)
 
 
-def _input_with_torch(population: torch.Tensor, clean: torch.Tensor, cell: np.ndarray, slot: np.ndarray) -> torch.Tensor:
+def _input_with_torch(
+    population: torch.Tensor, clean: torch.Tensor, cell: np.ndarray, slot: np.ndarray
+) -> torch.Tensor:
     cells, slots = to_device(clean, cell), to_device(clean, slot)
     images = population[cells, slots].add_(clean[cells]).float()
     # Given a plain number, a GPU multiplies by its reciprocal, which is not exact.

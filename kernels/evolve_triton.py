@@ -119,9 +119,7 @@ def offsets_kernel(
     tl.store(images + image * size + position, tl.div_rn(pixel.to(tl.float32), 255.0), inside)
 
 
-def to_input_triton(
-    population: torch.Tensor, clean: torch.Tensor, cell: np.ndarray, slot: np.ndarray
-) -> torch.Tensor:
+def to_input_triton(population: torch.Tensor, clean: torch.Tensor, cell: np.ndarray, slot: np.ndarray) -> torch.Tensor:
     slots, size = population.shape[1], clean[0].numel()
     images = torch.empty((len(cell), *clean.shape[1:]), device=clean.device)
     chosen = to_device(clean, cell * slots + slot)

@@ -14,7 +14,7 @@ from sweep.analyses.labels import labelled
 from sweep.analyses.rates import overview
 from sweep.cli import INTERRUPTED
 from sweep.cli.status import error_lines
-from sweep.driver.fleet import Fleet
+from sweep.driver.options import WorkerOptions
 from sweep.driver.run import default_store, run_study
 from sweep.errors import InputError
 from sweep.job.job import Job
@@ -28,13 +28,13 @@ from sweep.store.reader import Store
 from sweep.terminal import duration, printable, table
 
 
-def run_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], fleet: Fleet) -> bool:
+def run_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], options: WorkerOptions) -> bool:
     """Whether every cell is done."""
     complete = True
     # All are checked first, so that a mistake in the last job shows before the first has run for days.
     for study in [Study(job) for job in _load(names, overrides)]:
         try:
-            summary = run_study(study, out, fleet)
+            summary = run_study(study, out, options)
         except KeyboardInterrupt:
             print("Interrupted. Progress is saved; the same command resumes.", file=sys.stderr)
             raise typer.Exit(INTERRUPTED) from None
@@ -64,7 +64,7 @@ def plan_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], *
         else:
             _print_outlook(study, outlook := look_ahead(study, out or default_store(study)))
             if with_estimate:
-                _print_estimate(estimate(study, outlook, Fleet().torch_device()))
+                _print_estimate(estimate(study, outlook, WorkerOptions().torch_device()))
 
 
 def _print_figures(store: Store) -> None:

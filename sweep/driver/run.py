@@ -9,10 +9,10 @@ from typing import Any
 
 import polars as pl
 
-from sweep.driver.crew import Crew
 from sweep.driver.examples import keep_defended_examples
-from sweep.driver.fleet import Fleet
+from sweep.driver.executor import Executor
 from sweep.driver.job_names import RAY_COPY, claim_name, left_out
+from sweep.driver.options import WorkerOptions
 from sweep.driver.probe_work import ProbeWork
 from sweep.driver.progress import Progress
 from sweep.driver.provenance import model_row, run_row, training_rows
@@ -59,7 +59,7 @@ def default_store(study: Study) -> Path:
 
 
 @full_precision()
-def run_study(study: Study, out: str | os.PathLike[str] | None, fleet: Fleet) -> Summary:
+def run_study(study: Study, out: str | os.PathLike[str] | None, options: WorkerOptions) -> Summary:
     out = out or default_store(study)
     if RAY_COPY in Path(out).absolute().as_posix() and "://" not in str(out):
         raise InputError(
@@ -67,34 +67,34 @@ def run_study(study: Study, out: str | os.PathLike[str] | None, fleet: Fleet) ->
             "give --out an absolute path or s3://..."
         )
     try:
-        return _run(study, fleet, *open_for_writing(out))
+        return _run(study, options, *open_for_writing(out))
     except (pl.exceptions.ComputeError, Damaged):
         # A file may have been damaged during the run.
         writer, lost = open_for_writing(out)
         if not lost:
             writer.close()
             raise
-        return _run(study, fleet, writer, lost)
+        return _run(study, options, writer, lost)
 
 
-def _run(study: Study, fleet: Fleet, writer: Writer, lost: list[str]) -> Summary:
+def _run(study: Study, options: WorkerOptions, writer: Writer, lost: list[str]) -> Summary:
     with writer:
         claim_name(study, writer)
         with (
             Progress(study.job.name, writer.lease.progress) as progress,
-            Crew(study, writer, progress, fleet) as crew,
+            Executor(study, writer, progress, options) as executor,
         ):
             for file in lost:
                 progress.note(f"{file} was damaged or missing. Each job computes what it lacks when it is next run")
-            return _run_stages(study, writer, crew, progress)
+            return _run_stages(study, writer, executor, progress)
 
 
-def _run_stages(study: Study, writer: Writer, crew: Crew, progress: Progress) -> Summary:
+def _run_stages(study: Study, writer: Writer, executor: Executor, progress: Progress) -> Summary:
     layout, recorder = writer.layout, Recorder(writer, progress)
-    trained = _train(study, writer, crew, recorder, progress)
+    trained = _train(study, writer, executor, recorder, progress)
 
     progress.counting(0, "cells", "queries")
-    stages = Stages(study, writer, crew, recorder)
+    stages = Stages(study, writer, executor, recorder)
     grid, missing = stages.select()
     if grid.selection.shortfall:
         progress.note(grid.selection.shortfall)
@@ -124,15 +124,15 @@ def _run_stages(study: Study, writer: Writer, crew: Crew, progress: Progress) ->
     if unfinished_probes:
         writer.add({"runs": [] if has_work else [run_row(study, recorder.run_id)]})
         progress.counting(len(probes.missing), "parts", "passes")
-        crew.expect(len(probes.missing))
-        crew.run("probing", ProbeWork(study, layout, recorder).queues(probes.missing))
+        executor.expect(len(probes.missing))
+        executor.run("probing", ProbeWork(study, layout, recorder).queues(probes.missing))
         writer.flush()
         unfinished_probes = plan_probes(study, grid, layout, hopeful=False).unfinished
     probed = len(probes.cells), probes.unfinished - unfinished_probes
     return Summary(study.job.name, layout.root, *counts, recorder.errors, *probed, trained, len(hidden))
 
 
-def _train(study: Study, writer: Writer, crew: Crew, recorder: Recorder, progress: Progress) -> int:
+def _train(study: Study, writer: Writer, executor: Executor, recorder: Recorder, progress: Progress) -> int:
     """Gives the number of models that it trained."""
 
     def pending(*, derived: bool) -> list[Training]:
@@ -146,11 +146,11 @@ def _train(study: Study, writer: Writer, crew: Crew, recorder: Recorder, progres
         return 0
     # Bad input shows before hours of training, and a miswired model before others are derived from it.
     plan_grid(study, Predictions(study, scan(writer.layout, "predictions")))
-    stage = TrainingStage(study, writer, crew, recorder, progress)
+    stage = TrainingStage(study, writer, executor, recorder, progress)
     stage.run(pending(derived=False))
     if pending(derived=True):
         progress.counting(0, "cells", "queries")
-        stages = Stages(study, writer, crew, recorder)
+        stages = Stages(study, writer, executor, recorder)
         stages.check_models(stages.select()[0])
         stage.run(pending(derived=True))
     return sum(not each.model.pending for each in wanted)

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from sweep.driver.crew import Crew
+from sweep.driver.executor import Executor
 from sweep.driver.recorder import Recorder
 from sweep.driver.work import Work
 from sweep.engine.messages import Failure
@@ -17,8 +17,8 @@ from sweep.store.writer import Writer
 
 
 class Stages:
-    def __init__(self, study: Study, writer: Writer, crew: Crew, recorder: Recorder) -> None:
-        self._study, self._writer, self._crew, self._recorder = study, writer, crew, recorder
+    def __init__(self, study: Study, writer: Writer, executor: Executor, recorder: Recorder) -> None:
+        self._study, self._writer, self._executor, self._recorder = study, writer, executor, recorder
         writer.flush()
         self.predictions = recorder.predictions = Predictions(study, scan(writer.layout, "predictions"))
         self._work = Work(study, writer.layout, self.predictions, recorder)
@@ -32,7 +32,7 @@ class Stages:
         # Planned first on what is known, which finds bad input and sizes the pool before any worker starts.
         grid = plan_grid(study, self.predictions)
         missing = unfinished(grid, layout)
-        self._crew.expect(missing["attack_id"].n_unique() * (1 + len(study.viewings)))
+        self._executor.expect(missing["attack_id"].n_unique() * (1 + len(study.viewings)))
         self.predictions.compute = self._classify
         if not grid.settled:
             grid = plan_grid(study, self.predictions)
@@ -51,10 +51,10 @@ class Stages:
     def attack(self, missing: pl.DataFrame, stage: str = "attacking") -> None:
         # A derived model is a worker's resident of its own, so it judges an image once that is stored.
         waits = pl.col("subject") >= len(self._study.subjects), ~pl.col("adaptive")
-        self._crew.run(stage, self._work.cell_queues(missing.remove(waits)))
+        self._executor.run(stage, self._work.cell_queues(missing.remove(waits)))
         self._writer.flush()
         if len(waiting := missing.filter(waits)):
-            self._crew.run("judging", self._work.judge_queues(waiting))
+            self._executor.run("judging", self._work.judge_queues(waiting))
             self._writer.flush()
 
     def restore_clean_images(self, grid: Grid) -> None:
@@ -70,4 +70,4 @@ class Stages:
             if each.subject.model.pending:
                 self._recorder.prediction(each, Failure("", each.subject.model.pending))
         ready = [each for each in wanted if not each.subject.model.pending]
-        self._crew.run("classifying clean images", self._work.prediction_queues(ready), prepares=True)
+        self._executor.run("classifying clean images", self._work.prediction_queues(ready), prepares=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import polars as pl
 
-from sweep.driver.crew import Crew
+from sweep.driver.executor import Executor
 from sweep.driver.progress import Progress
 from sweep.driver.queues import Queue
 from sweep.driver.recorder import Recorder
@@ -33,8 +33,16 @@ def restore_curves(study: Study, writer: Writer) -> None:
 
 
 class TrainingStage:
-    def __init__(self, study: Study, writer: Writer, crew: Crew, recorder: Recorder, progress: Progress) -> None:
-        self._study, self._writer, self._crew, self._recorder, self._progress = study, writer, crew, recorder, progress
+    def __init__(
+        self, study: Study, writer: Writer, executor: Executor, recorder: Recorder, progress: Progress
+    ) -> None:
+        self._study, self._writer, self._executor, self._recorder, self._progress = (
+            study,
+            writer,
+            executor,
+            recorder,
+            progress,
+        )
         self._samples: dict[Training, pl.DataFrame] = {}
 
     def run(self, trainings: Sequence[Training]) -> None:
@@ -52,12 +60,12 @@ class TrainingStage:
         queue = Queue(Lane(), tasks, len(order), lambda result: self._keep(by_key[result.key], result))
         queue.query_bound = sum(passes.values())
         self._progress.counting(len(order), "models", "images")
-        self._crew.run("training", [queue], tasks=len(order))
+        self._executor.run("training", [queue], tasks=len(order))
         self._study.adopt_trained(self._writer.layout)
 
     def _make_samples(self, training: Training) -> bool:
         """They are cells like any other, so they are batched, stored and resumed; no job lists them."""
-        stages = Stages(self._study.on_training_images(training), self._writer, self._crew, self._recorder)
+        stages = Stages(self._study.on_training_images(training), self._writer, self._executor, self._recorder)
         errors = self._recorder.errors
         self._progress.counting(0, "samples", "queries")
         try:

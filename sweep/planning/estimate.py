@@ -8,7 +8,7 @@ import polars as pl
 import torch
 
 from sweep.attacks.base import Feedback
-from sweep.engine.residents import Residents
+from sweep.engine.model_cache import ModelCache
 from sweep.kernels.execution import Runner
 from sweep.kernels.spinning import no_spinning_when_busy
 from sweep.models.trained import TrainedModel
@@ -80,7 +80,7 @@ class _Speeds:
         model = subject.model.initial if isinstance(subject.model, TrainedModel) else subject.model
         shape = model.card.shape
         name = model.resident_name(shape)
-        (runner,) = Residents(self._device).get([name], {name: model.pickled(shape, "logits")}, shape)
+        (runner,) = ModelCache(self._device).get([name], {name: model.pickled(shape, "logits")}, shape)
         white_box = (each for each in self._study.job.attacks if each.attack.feedback is Feedback.GRADIENTS)
         trained = (each.name for each in self._study.trainings.values())
         needs_gradients = subject.name in trained or any(subject.name in each.models for each in white_box)

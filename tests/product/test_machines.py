@@ -16,7 +16,7 @@ import torch
 import sweep
 from sweep.driver import ray_private
 from sweep.driver.actor import code_digest
-from sweep.driver.fleet import Fleet
+from sweep.driver.options import WorkerOptions
 from sweep.kernels import devices
 from sweep.search_path import LibrariesFirst
 from sweep.store.export import export_weights
@@ -29,19 +29,19 @@ ROOT = Path(__file__).parents[2]
     ("given", "joined"), [("localhost:6379", "localhost:6379"), ("auto", "auto"), ("local", None), ("", None)]
 )
 def test_an_address_is_taken_whole(given, joined, monkeypatch):
-    assert Fleet(given).cluster == joined
+    assert WorkerOptions(given).cluster == joined
     monkeypatch.setenv("RAY_ADDRESS", given)
-    assert Fleet().cluster == joined
+    assert WorkerOptions().cluster == joined
 
 
 def test_gpus_that_torch_cannot_use_leave_the_work_to_the_cpu(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(devices, "device_error", lambda device: RuntimeError("too old"))
-    assert Fleet().torch_device() == "cpu" and len(caplog.messages) == 1
+    assert WorkerOptions().torch_device() == "cpu" and len(caplog.messages) == 1
     with pytest.raises(sweep.InputError, match="none that torch can use"):
-        Fleet(device="gpu").torch_device()
+        WorkerOptions(device="gpu").torch_device()
     monkeypatch.setattr(devices, "device_error", lambda device: None if device.index else RuntimeError("too old"))
-    assert (Fleet().torch_device(), Fleet(device="cpu").torch_device()) == ("cuda:1", "cpu")
+    assert (WorkerOptions().torch_device(), WorkerOptions(device="cpu").torch_device()) == ("cuda:1", "cpu")
 
 
 @pytest.mark.parametrize("layout", ["checkout", "wheel"])
@@ -90,7 +90,7 @@ KILLED_IN_TRAINING = """
 import glob, os, signal, sys, time
 import sweep
 from sweep.driver import scheduler
-from sweep.training.trainer import Trainer
+from sweep.engine.trainer import Trainer
 
 def train_on(self, epoch, batch, real=Trainer._train_on):
     if (epoch, batch) == (2, 2):
@@ -106,7 +106,7 @@ sweep.run(*sys.argv[1:], workers=0, device="cpu")
 
 
 def test_training_that_is_killed_resumes_to_the_same_weights(job, out, tmp_path, monkeypatch):
-    from sweep.training.trainer import Trainer
+    from sweep.engine.trainer import Trainer
 
     images = toy_images(40, seed=1)
     np.savez(tmp_path / "train.npz", images=images, labels=labels_by(images))

@@ -9,11 +9,11 @@ import torch
 import sweep
 from sweep import InputError
 from sweep.driver import scheduler
+from sweep.engine.trainer import Trainer
 from sweep.job.load import load_job
 from sweep.planning.outlook import look_ahead
 from sweep.planning.study import Study
 from sweep.store.export import export_weights
-from sweep.training.trainer import Trainer
 from tests import nets
 from tests.product.jobs import NETS, assert_same_rows, labels_by, results_of, run, toy_images, undefended
 
