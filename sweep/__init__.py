@@ -13,7 +13,7 @@ with LibrariesFirst():
     from pathlib import Path
     from typing import TYPE_CHECKING, Any
 
-    from sweep.driver.fleet import PATIENCE_SECONDS, Fleet
+    from sweep.driver.options import PATIENCE_SECONDS, WorkerOptions
     from sweep.errors import InputError
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def run(
         from sweep.job.load import load_job
         from sweep.planning.study import Study
 
-        return run_study(Study(load_job(job, overrides)), out, Fleet(address, workers, device, patience))
+        return run_study(Study(load_job(job, overrides)), out, WorkerOptions(address, workers, device, patience))
 
 
 def open(path: str | PathLike[str], job: str | None = None) -> Store:

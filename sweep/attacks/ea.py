@@ -20,8 +20,8 @@ from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BlackBoxSettings, BoundedSettings
 from sweep.kernels.draws import Draws
-from sweep.kernels.evolve import Generation, breed
-from sweep.kernels.offsets import offsets_to_input
+from sweep.kernels.evolve import breed, offsets_to_input
+from sweep.kernels.generation import Generation
 from sweep.settings import check_pixel_distance, meant_level, setting
 
 FIRST_SIZE, SLOTS = 40, 60

@@ -1,3 +1,0 @@
-from sweep.kernels.evolve import offsets_to_input
-
-__all__ = ["offsets_to_input"]
