@@ -1,3 +1,0 @@
-from sweep.driver.executor import Executor as Crew
-
-__all__ = ["Crew"]

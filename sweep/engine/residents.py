@@ -1,3 +1,0 @@
-from sweep.engine.model_cache import ModelCache as Residents
-
-__all__ = ["Residents"]

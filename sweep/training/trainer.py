@@ -1,3 +1,0 @@
-from sweep.engine.trainer import Trainer
-
-__all__ = ["Trainer"]
