@@ -2,10 +2,12 @@
 
 import logging
 import math
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import torch
@@ -203,28 +205,20 @@ class Worker:
             size += len(reply.snapshots[key])
 
 
-class _NoteTaker(logging.Handler):
-    """Puts the first line of each warning into a reply."""
-
-    def __init__(self, reply: Reply) -> None:
-        super().__init__(logging.WARNING)
-        self._reply = reply
-
-    def emit(self, record: logging.LogRecord) -> None:
-        notes = self._reply.machine_notes if hasattr(record, "about_machine") else self._reply.notes
-        notes.append(record.getMessage().partition("\n")[0])
-
-
 @contextmanager
 def _warnings_as_notes(reply: Reply) -> Iterator[None]:
-    """Sends warnings to the driver, which prints each once, and keeps them from the program's own handlers."""
-    logger = logging.getLogger("sweep")
+    """Puts each warning's first line into the reply, for the driver to print once. No other handler sees it."""
+    logger, caught = logging.getLogger("sweep"), BufferingHandler(capacity=sys.maxsize)
     before = logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [_NoteTaker(reply)], False
+    logger.handlers, logger.propagate = [caught], False
     try:
         yield
     finally:
         logger.handlers, logger.propagate = before
+    for record in caught.buffer:
+        if record.levelno >= logging.WARNING:
+            notes = reply.machine_notes if hasattr(record, "about_machine") else reply.notes
+            notes.append(record.getMessage().partition("\n")[0])
 
 
 def _shape(task: Task) -> Shape:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from sweep.errors import InputError, located, unknown
-from sweep.job.toml import parse_toml
+from sweep.job.toml import PATH_FIX, parse_toml
 
 _TEXT_KEYS = ("name", "group", "family")
 _PATH_KEYS = ("path", "labels", "weights", "factory")
@@ -26,7 +26,7 @@ def _value(key: str, text: str) -> Any:
         value = parse_toml(f"value = {text}")["value"]
     except InputError:
         if "\\" in text and '"' in text:  # a Windows path in double quotes
-            raise
+            raise InputError(PATH_FIX) from None
         value = text
     last = key.rpartition(".")[2]
     if last in _TEXT_KEYS + _PATH_KEYS and not isinstance(value, str):

@@ -7,7 +7,7 @@ from typing import Any
 
 from sweep.errors import InputError
 
-_PATH_FIX = r"in double quotes a backslash starts an escape, so write 'photos\new' in single quotes, or use /"
+PATH_FIX = r"in double quotes a backslash starts an escape, so write 'photos\new' in single quotes, or use /"
 _OTHER_FIX = 'give each key once, as key = value, with text in straight quotes, as in eps = "8/255"'
 
 
@@ -20,13 +20,16 @@ def parse_toml(text: str) -> dict[str, Any]:
         # The error ends with "(at line 3, column 8)", or with "(at end of document)".
         at = str(error).rpartition("(at line ")[2].partition(",")[0]
         number = int(at) if at.isdecimal() else len(text.rstrip().split("\n"))
-        fix = _PATH_FIX if "\\" in lines[number - 1] else _OTHER_FIX
-        raise InputError(f"line {number} is not valid TOML: {lines[number - 1].strip()}\n{error}; {fix}") from None
+        line = lines[number - 1].expandtabs().strip(" ")
+        fix = PATH_FIX if "\\" in line else _OTHER_FIX
+        if not line.isprintable():
+            line, fix = ascii(line), "type the line again, without the invisible character"
+        raise InputError(f"line {number} is not valid TOML: {line}\n{error}; {fix}") from None
     # A line break that is meant can still be written as \u000A, or as itself between triple quotes.
     for value in (value for value in _strings(table) if set(value) & set("\b\t\n\f\r")):
         for number, line in enumerate(lines, 1):
             if any(json.dumps(value, ensure_ascii=escaped) in line for escaped in (False, True)):
-                raise InputError(f"line {number} holds a control character: {line.strip()}\n{_PATH_FIX}")
+                raise InputError(f"line {number} holds a control character: {line.strip()}\n{PATH_FIX}")
     return table
 
 

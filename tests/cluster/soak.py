@@ -24,7 +24,7 @@ from tests.cluster.nodes import ADDRESS, Nodes, working_actors
 from tests.cluster.s3 import s3_server
 from tests.product.jobs import NETS, assert_same_rows, run, toy_images, wait_until, write_job
 
-_ROWS_A_REPEAT = 6 * 21 * 5  # images, attacks, and defenses with none
+ROWS_A_REPEAT = 6 * 21 * 5  # images, attacks, and defenses with none
 _KEYS = {"adversarial_images": ["attack_id"], "clean_images": ["clean_id"], "traces": ["attack_id", "queries"]}
 
 
@@ -66,7 +66,7 @@ class PlainReader(threading.Thread):
 class Soak:
     def __init__(self, folder, out, nodes, rows):
         self.folder, self.out, self.nodes = folder, out, nodes
-        self.job = slow_job(folder) | {"repeats": math.ceil(rows / _ROWS_A_REPEAT)}
+        self.job = slow_job(folder) | {"repeats": math.ceil(rows / ROWS_A_REPEAT)}
         self.driver, self.log = None, (folder / "log").open("a")
 
     def start(self, die_at=0):

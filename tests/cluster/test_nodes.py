@@ -5,7 +5,7 @@ import pytest
 
 import sweep
 from tests.cluster.nodes import ADDRESS, RAY, Nodes
-from tests.cluster.soak import slow_job, soak
+from tests.cluster.soak import ROWS_A_REPEAT, slow_job, soak
 from tests.product.jobs import SWEEP, assert_same_rows, results_of, wait_until, write_job
 
 pytestmark = pytest.mark.usefixtures("namespaces")
@@ -32,7 +32,8 @@ def test_a_node_dies_and_another_joins_under_a_submitted_job(tmp_path, out):
         wait_until(lambda: nodes.actors(joined))
         (tmp_path / "slow").unlink()
         logs = nodes.run([RAY, "job", "logs", "--address", "http://127.0.0.1:8265", "--follow", "study"])
-        assert "a worker was lost" in logs and "1,008 of 1,008 cells done" in logs
+        cells = job["repeats"] * ROWS_A_REPEAT
+        assert "a worker was lost" in logs and f"{cells:,} of {cells:,} cells done" in logs
 
         asking = ["run", path, "--out", tmp_path / "other", "--address", ADDRESS, "--device", "gpu", "--patience", 2]
         assert "needs 1 GPU, and the cluster has 0" in nodes.run([*SWEEP, *asking], status=2)

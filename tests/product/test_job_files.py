@@ -124,6 +124,9 @@ def test_other_mistakes_of_syntax_name_their_line_and_a_line_break_can_be_meant(
     (tmp_path / "study.toml").write_text("[[attacks]]\n\neps = 8/255\nsteps = 2")
     with pytest.raises(InputError, match=r'(?s)line 3 is not valid TOML: eps = 8/255.*eps = "8/255"'):
         load_job(tmp_path / "study.toml")
+    (tmp_path / "study.toml").write_text("seed =\xa03", encoding="utf-8")
+    with pytest.raises(InputError, match=r"(?s)line 1 .*xa03.*invisible character"):
+        load_job(tmp_path / "study.toml")
     assert load_job("demo", [r'name="two\u000Alines"']).name == "two\nlines"
 
 
