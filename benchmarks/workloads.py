@@ -11,7 +11,7 @@ import torch
 
 from sweep.images import pixels
 from sweep.models.classifier import Classifier
-from sweep.models.model import Model, Recipe
+from sweep.models.model import Model, ModelSpec
 
 MODELS = {
     "resnet20": "cifar10/resnet20",
@@ -42,7 +42,7 @@ class Workload:
         return data_folder() / "weights" / f"cifar10-{self.name}.th" if self.is_cifar else None
 
     def network(self) -> Classifier:
-        return Model(Recipe(arch=MODELS[self.name], weights=self.weights), self.shape).classifier()
+        return Model(ModelSpec(arch=MODELS[self.name], weights=self.weights), self.shape).classifier()
 
     @property
     def block(self) -> dict[str, str]:

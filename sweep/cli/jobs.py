@@ -14,6 +14,7 @@ from sweep.analyses.labels import labelled
 from sweep.analyses.rates import overview
 from sweep.cli import INTERRUPTED
 from sweep.cli.status import error_lines
+from sweep.driver.job_names import refuse_another_file
 from sweep.driver.options import WorkerOptions
 from sweep.driver.run import default_store, run_study
 from sweep.errors import InputError
@@ -21,15 +22,17 @@ from sweep.job.job import Job
 from sweep.job.load import load_job
 from sweep.planning.datasets import DatasetNotGiven
 from sweep.planning.estimate import Estimate, estimate
-from sweep.planning.outlook import Outlook, bounds_without_images, look_ahead
+from sweep.planning.plan import Plan, bounds_without_images, plan_job
 from sweep.planning.probing import ProbePlan
 from sweep.planning.study import Study
+from sweep.store.contents import Contents
+from sweep.store.layout import Layout
 from sweep.store.reader import Store
 from sweep.terminal import duration, printable, table
 
 
 def run_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], options: WorkerOptions) -> bool:
-    """Whether every cell is done."""
+    """Runs jobs in turn, prints their summaries, and says whether every cell is done."""
     complete = True
     # All are checked first, so that a mistake in the last job shows before the first has run for days.
     for study in [Study(job) for job in _load(names, overrides)]:
@@ -62,9 +65,11 @@ def plan_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], *
                 raise
             _print_bounds(job, absent)
         else:
-            _print_outlook(study, outlook := look_ahead(study, out or default_store(study)))
+            plan = plan_job(study, store := out or default_store(study))
+            refuse_another_file(job, layout := Layout(store), layout.contents() or Contents())
+            _print_plan(study, plan)
             if with_estimate:
-                _print_estimate(estimate(study, outlook, WorkerOptions().torch_device()))
+                _print_estimate(estimate(study, plan, WorkerOptions().torch_device()))
 
 
 def _print_figures(store: Store) -> None:
@@ -86,10 +91,10 @@ def _print_bounds(job: Job, absent: DatasetNotGiven) -> None:
     print(f"  {str(absent).removeprefix(f'{job.origin}: ')}")
 
 
-def _print_outlook(study: Study, outlook: Outlook) -> None:
-    selection, at_most = outlook.grid.selection, "" if outlook.grid.settled else "at most "
-    print(f"{printable(study.job.name)}: {at_most}{outlook.done + len(outlook.missing):,} cells")
-    print(f"  images: {at_most}{len(selection.images):,} of {len(study.source.entries):,}")
+def _print_plan(study: Study, plan: Plan) -> None:
+    selection, at_most = plan.grid.selection, "at most " if plan.grid.lacking else ""
+    print(f"{printable(study.job.name)}: {at_most}{plan.done + len(plan.missing):,} cells")
+    print(f"  images: {at_most}{len(selection.images):,} of {len(study.dataset.source.entries):,}")
     if selection.shortfall:
         print(f"  {selection.shortfall}")
     if selection.merged:
@@ -97,18 +102,18 @@ def _print_outlook(study: Study, outlook: Outlook) -> None:
     if selection.trained_on:
         print(f"  left out: {selection.trained_on:,} that are also training images")
     for index, (_, message) in selection.faults.items():
-        print(printable(f"  unreadable: {study.source.entries[index].name} ({message})"))
-    if absent := [name for name, each in study.models.items() if each.model.pending and each not in study.trainings]:
+        print(printable(f"  unreadable: {study.dataset.source.entries[index].name} ({message})"))
+    if absent := [name for name, each in study.models.items() if each.pending and each not in study.trainings]:
         print(printable(f"  weights to download, without which no cell counts as done: {', '.join(absent)}"))
-    for each in outlook.trainings:
-        name = each.name + (f" with adversarial_training ({each.defense.form})" if each.defense else "")
+    for each in plan.trainings:
+        name = each.model.name + (f" with adversarial_training ({each.defense.form})" if each.defense else "")
         print(printable(f"  to train: {name}, {each.settings.epochs:,} epochs of {each.image_count:,} images"))
-    print(f"  done: {outlook.done:,}\n  to do: {at_most}{len(outlook.missing):,}")
-    for reason, count in outlook.reasons.items():
+    print(f"  done: {plan.done:,}\n  to do: {at_most}{len(plan.missing):,}")
+    for reason, count in plan.reasons.items():
         print(f"    {count:,} {reason}")
-    print(f"  attacks to run: at most {len(outlook.attacks):,}\n  queries: at most {outlook.query_bound:,}")
-    if len(outlook.probes.cells):
-        _print_probes(outlook.probes)
+    print(f"  attacks to run: at most {len(plan.attacks):,}\n  queries: at most {plan.query_bound:,}")
+    if len(plan.probes.cells):
+        _print_probes(plan.probes)
     if at_most:
         print("  The cells depend on clean predictions, which the run makes first.")
 

@@ -12,15 +12,15 @@ from sweep.store.writer import Writer
 
 
 def keep_defended_examples(study: Study, grid: Grid, writer: Writer) -> None:
-    """Of each model's and attack's first success."""
+    """Stores the first success of each model and attack as each preprocessor leaves it."""
     judged = scan(writer.layout, "results").select("task_id", "success")
     cells = (
-        grid.cells.lazy().filter(pl.col("subject") < len(study.subjects)).join(judged, "task_id", maintain_order="left")
+        grid.cells.lazy().filter(pl.col("derived_model_id").is_null()).join(judged, "task_id", maintain_order="left")
     )
     first = cells.filter("success", defense="none").unique(["model", "attack"], keep="first", maintain_order=True)
     wanted = cells.filter(pl.col("defense") != "none").join(first, "attack_id", "semi").unique("task_id")
     new = wanted.join(image_ids(writer.layout, "defended_images").lazy(), "task_id", "anti")
-    by_attack = new.select("attack_id", "task_id", "defense_choice").collect().rows_by_key("attack_id")
+    by_attack = new.select("attack_id", "task_id", "defense_index").collect().rows_by_key("attack_id")
     for attack_id, image in read_images(writer.layout, "adversarial_images", by_attack):
         for task_id, choice in by_attack[attack_id]:
             defended = study.job.defenses[choice].defense.apply(torch.from_numpy(image).permute(2, 0, 1)[None] / 255)

@@ -12,7 +12,7 @@ from sweep.driver.pool import LocalPool, Pool
 from sweep.driver.progress import Progress
 from sweep.driver.queues import Queue
 from sweep.driver.scheduler import Scheduler
-from sweep.errors import located
+from sweep.engine.messages import Reply
 from sweep.kernels.spinning import no_spinning_when_busy
 from sweep.planning.study import Study
 from sweep.store.writer import Writer
@@ -81,17 +81,8 @@ class Executor(ExitStack):
 
     def _freeze_models(self, names: Iterable[str]) -> None:
         """On disk, so that many models take no memory, and a checkpoint overwritten during the run changes nothing."""
-        study = self._study
-        residents = {
-            subject.resident_name(target, reads): (subject, target.model.card.shape, reads)
-            for subject in (*study.judges, *study.models.values())
-            for target in study.subjects
-            for reads in {"logits", *(viewing.probe.reads for viewing in study.viewings if viewing.observer is subject)}
-        }
         for name in names:
             if name not in self._pickles:
-                subject, shown, reads = residents[name]
-                self._names[name] = subject.name
-                self._pickles[name] = file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-                with located(f"{study.job.origin}: {subject.name}"):
-                    file.write(subject.model.pickled(shown, reads))
+                self._names[name], pickled = self._study.pickled_model(name)
+                self._pickles[name] = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+                self._pickles[name].write(pickled)

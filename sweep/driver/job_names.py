@@ -10,10 +10,11 @@ from typing import Any
 import polars as pl
 
 from sweep.errors import InputError
+from sweep.job.job import Job
 from sweep.job.load import BUNDLED
-from sweep.planning.grid import plan_grid
-from sweep.planning.predictions import Predictions
+from sweep.planning.plan import grid_from_store
 from sweep.planning.study import Study
+from sweep.store.contents import Contents
 from sweep.store.job_lists import JobList
 from sweep.store.layout import Layout
 from sweep.store.parts import scan
@@ -27,12 +28,10 @@ Origin = dict[str, Any]
 def claim_name(study: Study, writer: Writer) -> None:
     """Records where the job came from. An unnamed job gets its name here, and a second file of one name is refused."""
     job, layout = study.job, writer.layout
-    # The lists have a copy of the record, in case that was lost.
-    lists = [JobList(layout, file) for file in layout.job_files()]
-    known = {each.notes["name"]: each.notes.get("origin", {}) for each in lists} | writer.contents.jobs
+    known = _known_jobs(layout, writer.contents)
     if job.source:
         origin = _file_origin(job.source, layout)
-        _refuse_another_file(study, layout, known.get(job.name, {}))
+        refuse_another_file(job, layout, writer.contents)
     elif job.file.name:
         origin = {"named": True} | known.get(job.name, {})
     else:
@@ -59,13 +58,21 @@ def _file_origin(file: Path, layout: Layout) -> Origin:
     return {"named": True, "paths": [str(file), *relative]}
 
 
-def _refuse_another_file(study: Study, layout: Layout, recorded: Origin) -> None:
+def _known_jobs(layout: Layout, contents: Contents) -> dict[str, Origin]:
+    """Gives the origins of a store's jobs by name. Each job's list has a copy, in case the record was lost."""
+    lists = [JobList(layout, file) for file in layout.job_files()]
+    return {each.notes["name"]: each.notes.get("origin", {}) for each in lists} | contents.jobs
+
+
+def refuse_another_file(job: Job, layout: Layout, contents: Contents) -> None:
+    """Raises if the store has a job of this name from another file that still exists."""
+    recorded = _known_jobs(layout, contents).get(job.name, {})
     base = layout.root.resolve() if isinstance(layout.root, Path) else Path()
     paths = [BUNDLED / f"{recorded['bundled']}.toml"] if "bundled" in recorded else recorded.get("paths", [])
     others = [(base / path).resolve() for path in paths if os.path.isfile(base / path)]  # noqa: PTH113
-    if study.job.source and others and not any(map(study.job.source.samefile, others)):
+    if job.source and others and not any(map(job.source.samefile, others)):
         raise InputError(
-            f"{study.job.origin}: {layout.root} already has a job named {study.job.name!r}, from {others[0]}, whose "
+            f"{job.origin}: {layout.root} already has a job named {job.name!r}, from {others[0]}, whose "
             "results this one would hide; give this one a `name` of its own, or use another --out"
         )
 
@@ -91,13 +98,12 @@ def _name_for_unnamed(study: Study, layout: Layout, origin: Origin, known: dict[
         # Of a module or an array the definition has only the type, so there the cells must tell.
         if known[name] == origin and not (origin["has_objects"] and layout.has(layout.job(name))):
             return name
-    if listed := [name for name in unnamed if layout.has(layout.job(name))]:
-        study.adopt_trained(layout)
-        if (grid := plan_grid(study, Predictions(study, scan(layout, "predictions")))).settled:
-            for name in listed:
-                earlier = JobList(layout, layout.job(name)).cells("task_id")
-                if earlier.join(grid.cells, "task_id", "anti").is_empty() and _keeps_probes(study, layout, name):
-                    return name
+    listed = [name for name in unnamed if layout.has(layout.job(name))]
+    if listed and not (grid := grid_from_store(study, layout)).lacking:
+        for name in listed:
+            earlier = JobList(layout, layout.job(name)).cells("task_id")
+            if earlier.join(grid.cells, "task_id", "anti").is_empty() and _keeps_probes(study, layout, name):
+                return name
     return fresh
 
 

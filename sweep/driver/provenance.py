@@ -6,29 +6,30 @@ import platform
 from datetime import UTC, datetime
 from typing import Any
 
+from sweep.job.schema import ModelBlock
+from sweep.models.model import Model
 from sweep.models.trained import untrained
 from sweep.planning.study import Study
-from sweep.planning.subjects import Subject
 from sweep.versions import version_of
 
 _PACKAGES = ("advsweep", "torch", "torchvision", "timm", "onnxruntime", "ray", "numpy", "pillow", "polars")
 
 
-def model_row(subject: Subject) -> dict[str, Any]:
-    block, card = subject.block, subject.model.card
+def model_row(block: ModelBlock, model: Model) -> dict[str, Any]:
+    card = model.card
     return {
         "model_id": card.model_id,
         "model": block.name,
-        "source": subject.model.recipe.arch or block.factory or type(block.module).__name__,
+        "source": model.spec.arch or block.factory or type(block.module).__name__,
         "family": block.family or card.family,
         "group": block.group,
-        "behaviour": untrained(subject.model).card.behaviour.as_text(),
+        "behaviour": untrained(model).card.behaviour.as_text(),
         "depth": block.depth or card.depth,
         "parameters": card.parameters,
         **dict(zip(("channels", "height", "width"), card.shape, strict=True)),
         "class_count": card.class_count,
         "tags": block.tags,
-        "classes": subject.model.classes.names,
+        "classes": model.classes.names,
         "mean": list(map(float, card.mean)),
         "std": list(map(float, card.std)),
     }
@@ -36,10 +37,10 @@ def model_row(subject: Subject) -> dict[str, Any]:
 
 def training_rows(study: Study) -> list[dict[str, Any]]:
     return [
-        study.describe(subject)
+        study.describe(model)
         | {"training_id": training.key, "images": training.image_count, "settings": training.settings.canonical()}
-        for subject, training in study.trainings.items()
-        if not subject.model.pending
+        for model, training in study.trainings.items()
+        if not model.pending
     ]
 
 

@@ -1,85 +1,141 @@
-"""Turns what workers report into the store's rows."""
+"""Turns what workers report into the store's rows. A result finds what it belongs to by its key."""
 
-import dataclasses
+import functools
 import uuid
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from sweep.attacks.goals import Goal
+from sweep.defenses.base import Defense
 from sweep.driver.progress import Progress
 from sweep.engine.messages import Failure, Measured, Outcome
-from sweep.errors import describe
 from sweep.kernels.execution import PRECISION
-from sweep.planning.predictions import Predictions, Wanted
+from sweep.models.model import Model
+from sweep.planning.predictions import PredictionRequest, Predictions
 from sweep.store.stored_images import image_ids
-from sweep.store.tables import pack_image
+from sweep.store.tables import CELL, pack_image
 from sweep.store.writer import Writer
 
-Cell = dict[str, Any]
-# What the rows that judge one adversarial image have in common.
+Row = dict[str, Any]
+# The columns that come from an attack's run. The rows that judge its image under several defenses share them.
 RUN_COLUMNS = ("stop_reason", "queries", "steps", "seconds", "backend", "device", "zero_gradients")
+_JUDGED = ("success", "predicted", "confidence", "p_label", "p_target", "defended_noise_rate")
+_PREDICTED = ("predicted", "confidence", "top5", "repeatable")
+_IN_ERRORS = ("task_id", "model", "image", "attack", "defense")
+
+
+class Cell(NamedTuple):
+    """One row of a `Grid`, whose docstring explains the fields that are named as its columns."""
+
+    stored: tuple[Any, ...]  # the values of the store's `CELL` columns
+    model: Model  # that classifies its image, behind `defense`
+    defense: Defense
+    goal: Goal
+    task_id: str
+    attack_id: str
+    clean_id: str
+    prediction_id: str
+    baseline_id: str
+    attack_index: int
+    image_index: int
+    start_index: int | None
+    draw_seed: int
+
+
+@dataclass(frozen=True)
+class Attacked:
+    """The cells that judge one adversarial image. If its attack is still to run, the first is what that queries."""
+
+    cells: list[Cell]
+    stored_run: Row | None = None  # its `RUN_COLUMNS`, if it ran earlier
+
+
+class ProbePart(NamedTuple):
+    """One row of `ProbePlan.missing`, with its observer's name."""
+
+    probe_id: str
+    probe: str
+    part: int
+    setup: int
+    attack_id: str | None  # None for a baseline
+    second_attack_id: str | None
+    image: str
+    image_index: int
+    label: int
+    target: int | None
+    observer: str
 
 
 class Recorder:
-    predictions: Predictions  # of the study that is being run
+    """Writes the rows of one run. Whoever makes a task puts what it is for in `awaited`, under the task's key."""
 
     def __init__(self, writer: Writer, progress: Progress) -> None:
-        self.run_id = uuid.uuid4().hex
-        self.errors = 0
+        self.run_id, self.errors, self.predictions = uuid.uuid4().hex, 0, Predictions()
+        self.awaited: dict[str, PredictionRequest | Attacked | ProbePart] = {}
+        self.clean_ids = set(image_ids(writer.layout, "clean_images").to_series())  # of the images that are stored
         self._writer, self._progress = writer, progress
-        self._clean_ids = set(image_ids(writer.layout, "clean_images").to_series())
+        self._params = functools.cache(lambda defense: defense.canonical())
 
-    def prediction(self, wanted: Wanted, result: Outcome | Failure) -> None:
-        verdicts = result.verdicts if isinstance(result, Outcome) else [result] * len(wanted.defenses)
+    def record(self, result: Any) -> None:
+        """Takes a task's result, or its Failure."""
+        match self.awaited.pop(result.key):
+            case Attacked(cells, stored_run):
+                self._outcome(cells, result, stored_run)
+            case PredictionRequest() as request:
+                self._prediction(request, result)
+            case ProbePart() as part:
+                self._measurement(part, result)
+
+    def clean_image(self, clean_id: str, image: np.ndarray) -> None:
+        if clean_id not in self.clean_ids:
+            self.clean_ids.add(clean_id)
+            self._writer.add({"clean_images": [{"clean_id": clean_id, **pack_image(image)}]})
+
+    def not_attacked(self, cells: Sequence[Cell], status: str, search: Row | None = None) -> None:
+        """Records cells that have no adversarial image. `search` has the `RUN_COLUMNS` of a vain search for a start."""
+        facts = {"status": status, "queries": 0, "steps": 0, "seconds": 0.0, **(search or {})}
+        finished = cells[0].attack_id if search else None
+        self._writer.add({"results": [self._row(cell, facts) for cell in cells]}, finished=finished)
+        self._progress.done += len(cells)
+
+    def failed(self, cells: Sequence[Cell], stage: str, message: str) -> None:
+        for row in (dict(zip(CELL, cell.stored, strict=True)) for cell in cells):
+            self.error(stage, message, **{name: row[name] for name in _IN_ERRORS})
+        self._progress.failed += len(cells)
+
+    def error(self, stage: str, message: str, **where: str) -> None:
+        """Adds a row to `errors`. `where` has the columns that say what failed, such as `image`."""
+        facts = {"run_id": self.run_id, "job": self._progress.job, "stage": stage, "message": message}
+        self._writer.add({"errors": [{**where, **facts, "time": datetime.now(UTC)}]})
+        self.errors += 1
+
+    def _prediction(self, request: PredictionRequest, result: Outcome | Failure) -> None:
+        verdicts = result.verdicts if isinstance(result, Outcome) else [result] * len(request.defenses)
         rows = []
-        for (key, defense), verdict in zip(wanted.defenses.items(), verdicts, strict=True):
+        for (key, defense), verdict in zip(request.defenses.items(), verdicts, strict=True):
             if isinstance(verdict, Failure):
                 self.predictions.failures[key] = verdict.message
                 continue
             self.predictions.known[key] = verdict.predicted, verdict.confidence
-            names = {"prediction_id": key, "model_id": wanted.subject.model_id, "clean_id": wanted.clean_id}
-            rows.append({**names, "defense": defense.name, "defense_params": defense.canonical(), **vars(verdict)})
+            row = {"prediction_id": key, "model_id": request.model.card.model_id, "clean_id": request.clean_id}
+            row |= {"defense": defense.name, "defense_params": self._params(defense)}
+            rows.append(row | {name: getattr(verdict, name) for name in _PREDICTED})
         self._writer.add({"predictions": rows})
 
-    def clean_image(self, clean_id: str, image: np.ndarray) -> None:
-        if clean_id not in self._clean_ids:
-            self._clean_ids.add(clean_id)
-            self._writer.add({"clean_images": [{"clean_id": clean_id, **pack_image(image)}]})
-
-    def clean_image_of(self, cell: Cell) -> bool:
-        """Stores a cell's clean image if that is new. If it cannot be read, the cell fails and this gives False."""
-        if cell["clean_id"] not in self._clean_ids:
-            study = self.predictions.study
-            try:
-                image = study.clean_image(study.judges[cell["subject"]], cell["entry"])
-            except Exception as error:  # It was readable when the job was planned.
-                self.failed([cell], "read", describe(error))
-                return False
-            self.clean_image(cell["clean_id"], image)
-        return True
-
-    def not_attacked(self, cells: Sequence[Cell], status: str, spent: Cell | None = None) -> None:
-        """`spent` is what the search for a start took."""
-        if not (cells := list(filter(self.clean_image_of, cells))):
-            return
-        facts = {"status": status, "queries": 0, "steps": 0, "seconds": 0.0, **(spent or {})}
-        finished = cells[0]["attack_id"] if spent else None
-        self._writer.add({"results": [self._row(cell, facts) for cell in cells]}, finished=finished)
-        self._progress.done += len(cells)
-
-    def outcome(self, cells: Sequence[Cell], result: Outcome | Failure, stored_run: Cell | None = None) -> None:
-        """`cells` share an attack. It ran just now, and then the first is what it faced; or it is `stored_run`."""
+    def _outcome(self, cells: Sequence[Cell], result: Outcome | Failure, stored_run: Row | None) -> None:
         if isinstance(result, Outcome) and result.run and isinstance(result.verdicts[0], Failure):
             result = result.verdicts[0]
         if isinstance(result, Failure):
             self.failed(cells, "judge" if stored_run else "attack", result.message)
             return
-        rows: dict[str, list[dict[str, Any]]] = {"results": []}
+        rows: dict[str, list[Row]] = {"results": []}
         facts = {"status": "ok", "precision": PRECISION, "device": result.device, **result.noise, **(stored_run or {})}
         if run := result.run:
-            facts |= {field.name: getattr(run, field.name) for field in dataclasses.fields(run)}
+            facts |= {name: getattr(run, name) for name in RUN_COLUMNS if name != "device"}
             if run.stop_reason == "no_start":
                 self.not_attacked(cells, "no_start", {name: facts[name] for name in RUN_COLUMNS})
                 return
@@ -93,23 +149,21 @@ class Recorder:
             if isinstance(verdict, Failure):
                 self.failed([cell], "judge", verdict.message)
             else:
-                rows["results"].append(self._row(cell, facts | vars(verdict)))
+                rows["results"].append(self._row(cell, facts | {name: getattr(verdict, name) for name in _JUDGED}))
         self._writer.add(rows, finished=result.key if run else None)
         self._progress.done += len(rows["results"])
 
-    def measurement(self, part: Cell, result: Measured | Failure) -> None:
+    def _measurement(self, part: ProbePart, result: Measured | Failure) -> None:
         if isinstance(result, Failure):
-            self.failed([part], "probe", result.message)
+            self.error("probe", result.message, model=part.observer, image=part.image)
+            self._progress.failed += 1
             return
-        block = {"probe_id": part["probe_id"], "probe": part["probe"], "part": part["part"], **result.columns}
-        self._writer.add({"measurements": [block], "probe_parts": [part | vars(result)]})
+        names = {"probe_id": part.probe_id, "part": part.part}
+        cost = {"passes": result.passes, "seconds": result.seconds, "backend": result.backend}
+        views = {**names, "probe": part.probe, **result.columns}
+        self._writer.add({"measurements": [views], "probe_parts": [names | cost]})
         self._progress.done += 1
 
-    def failed(self, cells: Sequence[Cell], stage: str, message: str) -> None:
-        facts = {"run_id": self.run_id, "job": self._progress.job, "stage": stage, "message": message}
-        self._writer.add({"errors": [{**cell, **facts, "time": datetime.now(UTC)} for cell in cells]})
-        self.errors += len(cells)
-        self._progress.failed += sum("task_id" in cell or "part" in cell for cell in cells)
-
-    def _row(self, cell: Cell, facts: Cell) -> Cell:
-        return {**cell, **facts, "clean_predicted": self.predictions.known[cell["prediction_id"]][0]}
+    def _row(self, cell: Cell, facts: Row) -> Row:
+        clean_predicted = self.predictions.known[cell.prediction_id][0]
+        return dict(zip(CELL, cell.stored, strict=True), **facts, clean_predicted=clean_predicted)

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,11 +21,10 @@ from sweep.driver.training import TrainingStage, restore_curves
 from sweep.errors import InputError
 from sweep.kernels.precision import full_precision
 from sweep.planning.accuracy import accuracy_rows, whole_set
-from sweep.planning.grid import Grid, plan_grid
-from sweep.planning.predictions import Predictions
+from sweep.planning.grid import Grid
+from sweep.planning.plan import grid_from_store
 from sweep.planning.probing import plan_probes
 from sweep.planning.study import Study
-from sweep.planning.subjects import Subject
 from sweep.planning.training import Training
 from sweep.store.layout import Damaged
 from sweep.store.mending import open_for_writing
@@ -38,6 +36,8 @@ from sweep.store.writer import Writer
 
 @dataclass(frozen=True)
 class Summary:
+    """What a run did. The counts are of cells, unless they say otherwise."""
+
     job: str
     out: Path | str
     cells: int
@@ -94,13 +94,14 @@ def _run_stages(study: Study, writer: Writer, executor: Executor, progress: Prog
     trained = _train(study, writer, executor, recorder, progress)
 
     progress.counting(0, "cells", "queries")
-    stages = Stages(study, writer, executor, recorder)
-    grid, missing = stages.select()
+    stages = Stages(study.axes, writer, executor, recorder)
+    grid, missing = stages.plan(1 + len(study.probes))
     if grid.selection.shortfall:
         progress.note(grid.selection.shortfall)
-    stages.classify(grid.cells)
+    stages.classify_for(grid.cells)
     stages.check_models(grid)
-    stages.predictions.top_classes(study.judges, everything := whole_set(study))
+    everything = whole_set(study)
+    stages.classify(recorder.predictions.top_classes(study.dataset, study.axes.evaluated, everything).lacking)
     if len(hidden := left_out(layout, study.job.name, grid.cells)):
         writer.add({"former_cells": hidden.with_columns(job=pl.lit(study.job.name)).to_dicts()})
         progress.note(
@@ -118,7 +119,7 @@ def _run_stages(study: Study, writer: Writer, executor: Executor, progress: Prog
     stages.restore_clean_images(grid)
     keep_defended_examples(study, grid, writer)
 
-    probes = plan_probes(study, grid, layout, hopeful=False)
+    probes = plan_probes(study.probes, grid, layout, assume_success=False)
     writer.remember_probes(study.job.name, probes.cells)
     unfinished_probes = probes.unfinished
     if unfinished_probes:
@@ -127,39 +128,40 @@ def _run_stages(study: Study, writer: Writer, executor: Executor, progress: Prog
         executor.expect(len(probes.missing))
         executor.run("probing", ProbeWork(study, layout, recorder).queues(probes.missing))
         writer.flush()
-        unfinished_probes = plan_probes(study, grid, layout, hopeful=False).unfinished
+        unfinished_probes = plan_probes(study.probes, grid, layout, assume_success=False).unfinished
     probed = len(probes.cells), probes.unfinished - unfinished_probes
     return Summary(study.job.name, layout.root, *counts, recorder.errors, *probed, trained, len(hidden))
 
 
 def _train(study: Study, writer: Writer, executor: Executor, recorder: Recorder, progress: Progress) -> int:
-    """Gives the number of models that it trained."""
+    """Trains the models that the store lacks, base models before derived ones, and gives their number."""
 
     def pending(*, derived: bool) -> list[Training]:
         return [each for each in study.trainings.values() if each.model.pending and derived == bool(each.defense)]
 
-    study.adopt_trained(writer.layout)
+    study.match_store(writer.layout)
     # Before any prediction is stored, since these rows tell a later run whether a model has changed.
-    _record_models([each for each in study.models.values() if not each.model.pending], writer)
+    _record_models(study, writer, with_pending=False)
     restore_curves(study, writer)
     if not (wanted := [*pending(derived=False), *pending(derived=True)]):
         return 0
     # Bad input shows before hours of training, and a miswired model before others are derived from it.
-    plan_grid(study, Predictions(study, scan(writer.layout, "predictions")))
+    grid_from_store(study, writer.layout)
     stage = TrainingStage(study, writer, executor, recorder, progress)
     stage.run(pending(derived=False))
     if pending(derived=True):
         progress.counting(0, "cells", "queries")
-        stages = Stages(study, writer, executor, recorder)
-        stages.check_models(stages.select()[0])
+        stages = Stages(study.axes, writer, executor, recorder)
+        stages.check_models(stages.plan(1 + len(study.probes))[0])
         stage.run(pending(derived=True))
     return sum(not each.model.pending for each in wanted)
 
 
-def _record_models(models: Iterable[Subject], writer: Writer) -> list[dict[str, Any]]:
+def _record_models(study: Study, writer: Writer, *, with_pending: bool) -> list[dict[str, Any]]:
     """Stores those of the models' rows that are new, and gives them all."""
     stored = scan(writer.layout, "models").unique(["model_id", "model"], keep="last").collect().to_dicts()
-    described = list(map(model_row, models))
+    models = zip(study.job.models, study.models.values(), strict=True)
+    described = [model_row(block, model) for block, model in models if with_pending or not model.pending]
     if new := [row for row in described if row not in stored]:
         writer.add({"models": new})
         writer.flush()
@@ -169,14 +171,16 @@ def _record_models(models: Iterable[Subject], writer: Writer) -> list[dict[str, 
 def _record_plan(
     study: Study, grid: Grid, everything: list[int], writer: Writer, recorder: Recorder, *, has_work: bool
 ) -> None:
-    described = _record_models(study.models.values(), writer)
+    """Stores the job's list of cells with its notes, and an error for each image that had to be left out."""
+    dataset, images = study.dataset, study.job.file.images
+    described = _record_models(study, writer, with_pending=True)
     writer.add({"runs": [run_row(study, recorder.run_id)] if has_work else []})
-    unreadable = {index: ("read", message) for index, message in study.unreadable.items() if study.images.accuracy}
+    unreadable = {index: ("read", message) for index, message in dataset.unreadable.items() if images.accuracy}
     for index, (stage, message) in (unreadable | grid.selection.faults).items():
-        recorder.failed([{"image": study.source.entries[index].name}], stage, message)
+        recorder.error(stage, message, image=dataset.source.entries[index].name)
     writer.flush()
     selection = grid.selection
-    notes: dict[str, Any] = {"run_id": recorder.run_id, "count": study.images.count, "images": len(selection.images)}
+    notes: dict[str, Any] = {"run_id": recorder.run_id, "count": images.count, "images": len(selection.images)}
     notes |= {"origin": writer.contents.jobs[study.job.name]}
     notes |= {"merged": selection.merged, "trained_on": selection.trained_on}
     tables = {

@@ -1,56 +1,66 @@
-"""The stages that take a study from its images to its rows: select, classify clean, attack and judge."""
+"""The stages that take a grid from its images to its rows: select, classify clean, attack and judge."""
 
 import polars as pl
 
 from sweep.driver.executor import Executor
 from sweep.driver.recorder import Recorder
 from sweep.driver.work import Work
-from sweep.engine.messages import Failure
 from sweep.errors import InputError
-from sweep.planning.grid import Grid, plan_grid
-from sweep.planning.outlook import unfinished
-from sweep.planning.predictions import Predictions, Wanted
-from sweep.planning.study import Study
+from sweep.planning.axes import Axes
+from sweep.planning.grid import Grid, lacking_for_cells, plan_grid
+from sweep.planning.plan import unfinished
+from sweep.planning.predictions import PredictionRequest, check_accuracy
+from sweep.planning.selection import Selector
 from sweep.store.parts import scan
 from sweep.store.stored_images import image_ids
 from sweep.store.writer import Writer
 
 
 class Stages:
-    def __init__(self, study: Study, writer: Writer, executor: Executor, recorder: Recorder) -> None:
-        self._study, self._writer, self._executor, self._recorder = study, writer, executor, recorder
-        writer.flush()
-        self.predictions = recorder.predictions = Predictions(study, scan(writer.layout, "predictions"))
-        self._work = Work(study, writer.layout, self.predictions, recorder)
+    """Runs one grid. Planning says what is lacking, and each stage here has the workers make it."""
 
-    def select(self) -> tuple[Grid, pl.DataFrame]:
-        """The grid, and its cells that have no row."""
-        study, layout = self._study, self._writer.layout
-        for judge in study.subjects if study.images.select != "all" else ():
-            if judge.model.pending and judge.name in study.job.select_models:
-                raise InputError(f"{study.job.origin}: images.select needs {judge.name}, and {judge.model.pending}")
+    def __init__(self, axes: Axes, writer: Writer, executor: Executor, recorder: Recorder) -> None:
+        self._axes, self._writer, self._executor = axes, writer, executor
+        writer.flush()
+        self._predictions = recorder.predictions.load(writer.layout, axes.evaluated)
+        self._work = Work(axes, writer.layout, recorder)
+
+    def plan(self, tasks_per_attack: int = 1) -> tuple[Grid, pl.DataFrame]:
+        """Classifies clean images until the grid is final. Gives it, and its cells that have no row."""
+        axes, predictions, selector = self._axes, self._predictions, Selector(self._axes)
+        for model in axes.correct_on:
+            if model.pending:
+                raise InputError(f"{axes.dataset.origin}: images.select needs {model.name}, and {model.pending}")
         # Planned first on what is known, which finds bad input and sizes the pool before any worker starts.
-        grid = plan_grid(study, self.predictions)
-        missing = unfinished(grid, layout)
-        self._executor.expect(missing["attack_id"].n_unique() * (1 + len(study.viewings)))
-        self.predictions.compute = self._classify
-        if not grid.settled:
-            grid = plan_grid(study, self.predictions)
-            missing = unfinished(grid, layout)
-        return grid, missing
+        grid = plan_grid(axes, selector.select(predictions), predictions)
+        missing = unfinished(grid, self._writer.layout)
+        self._executor.expect(missing["attack_id"].n_unique() * tasks_per_attack)
+        if not grid.lacking:
+            return grid, missing
+        while grid.lacking:
+            self.classify(grid.lacking)
+            while (selection := selector.select(predictions)).lacking:
+                self.classify(selection.lacking)
+            grid = plan_grid(axes, selection, predictions)
+        return grid, unfinished(grid, self._writer.layout)
+
+    def classify(self, requests: list[PredictionRequest]) -> None:
+        """Has clean images classified. Afterwards each prediction is either known or failed."""
+        self._executor.run("classifying clean images", self._work.prediction_queues(requests), prepares=True)
+
+    def classify_for(self, cells: pl.DataFrame) -> None:
+        """Makes the clean predictions that the cells lack. Finished cells may have lost theirs to a damaged file."""
+        self.classify(lacking_for_cells(self._axes, cells, self._predictions))
 
     def check_models(self, grid: Grid) -> None:
-        self.predictions.check_accuracy(self._study.subjects, grid.selection.images)
-
-    def classify(self, cells: pl.DataFrame) -> None:
-        """Makes the clean predictions that the cells lack. Finished cells may have lost theirs to a damaged file."""
-        known = pl.Series(list(self.predictions.known), dtype=pl.String).implode()
-        lacking = cells.remove(pl.col("prediction_id").is_in(known), pl.col("baseline_id").is_in(known))
-        self.predictions.request(self._work.missing_predictions(lacking))
+        """Refuses a model whose accuracy on the selected images is near chance."""
+        axes, images = self._axes, grid.selection.images
+        self.classify(self._predictions.top_classes(axes.dataset, axes.models, images).lacking)
+        check_accuracy(axes, self._predictions, axes.models, images)
 
     def attack(self, missing: pl.DataFrame, stage: str = "attacking") -> None:
-        # A derived model is a worker's resident of its own, so it judges an image once that is stored.
-        waits = pl.col("subject") >= len(self._study.subjects), ~pl.col("adaptive")
+        # An adversarially trained model is in no lane of the base model's, so it judges an image once that is stored.
+        waits = pl.col("derived_model_id").is_not_null(), ~pl.col("adaptive")
         self._executor.run(stage, self._work.cell_queues(missing.remove(waits)))
         self._writer.flush()
         if len(waiting := missing.filter(waits)):
@@ -58,16 +68,9 @@ class Stages:
             self._writer.flush()
 
     def restore_clean_images(self, grid: Grid) -> None:
-        """Stores those that a damaged file took with it, or that format 1 did not keep."""
+        """Stores the clean images that a damaged file took with it, or that format 1 did not keep."""
         layout = self._writer.layout
         finished = scan(layout, "results").select("clean_id").unique().collect()
         lost = finished.join(image_ids(layout, "clean_images"), "clean_id", "anti")
-        for cell in grid.cells.join(lost, "clean_id", "semi").unique("clean_id").iter_rows(named=True):
-            self._recorder.clean_image_of(cell)
-
-    def _classify(self, wanted: list[Wanted]) -> None:
-        for each in wanted:
-            if each.subject.model.pending:
-                self._recorder.prediction(each, Failure("", each.subject.model.pending))
-        ready = [each for each in wanted if not each.subject.model.pending]
-        self._executor.run("classifying clean images", self._work.prediction_queues(ready), prepares=True)
+        for cell in self._work.cells(grid.cells.join(lost, "clean_id", "semi").unique("clean_id")):
+            self._work.keep_clean_image(cell)

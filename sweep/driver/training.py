@@ -14,7 +14,6 @@ from sweep.driver.stages import Stages
 from sweep.engine.messages import Failure, Lane, Task, Trained, TrainTask
 from sweep.errors import InputError, describe
 from sweep.planning.study import Study
-from sweep.planning.targets import NONE
 from sweep.planning.training import Training
 from sweep.settings import whole_levels
 from sweep.store.checksums import header_metadata
@@ -33,6 +32,8 @@ def restore_curves(study: Study, writer: Writer) -> None:
 
 
 class TrainingStage:
+    """Trains models on the workers, and stores their weights and learning curves."""
+
     def __init__(
         self, study: Study, writer: Writer, executor: Executor, recorder: Recorder, progress: Progress
     ) -> None:
@@ -43,39 +44,39 @@ class TrainingStage:
             recorder,
             progress,
         )
+        self._running: dict[str, Training] = {}  # by key
         self._samples: dict[Training, pl.DataFrame] = {}
 
     def run(self, trainings: Sequence[Training]) -> None:
-        """A model that fails stays pending, with the reason, and its cells become errors."""
-        by_key = {}
+        """Trains them. A model that fails stays pending, with the reason, and its cells become errors."""
+        by_key: dict[str, Training] = {}
         for training in trainings:
-            if needed := self._study.unready_for(training):
-                self._fail(training, f"it needs {needed.name}, and {needed.model.pending}")
+            if needed := training.waits_for():
+                self._fail(training, f"it needs {needed.name}, and {needed.pending}")
             elif not training.attack or self._make_samples(training):
                 by_key[training.key] = training
         passes = {key: each.settings.epochs * each.image_count for key, each in by_key.items()}
         # The longest first, so that the workers end together.
         order = sorted(by_key, key=lambda key: -passes[key] * (by_key[key].model.card.depth or 1))
         tasks: Iterator[Task | Failure] = (self._task(key, by_key[key]) for key in order)
-        queue = Queue(Lane(), tasks, len(order), lambda result: self._keep(by_key[result.key], result))
-        queue.query_bound = sum(passes.values())
+        queue = Queue(Lane(), tasks, len(order), self._keep, sum(passes.values()))
         self._progress.counting(len(order), "models", "images")
         self._executor.run("training", [queue], tasks=len(order))
-        self._study.adopt_trained(self._writer.layout)
+        self._study.match_store(self._writer.layout)
 
     def _make_samples(self, training: Training) -> bool:
-        """They are cells like any other, so they are batched, stored and resumed; no job lists them."""
-        stages = Stages(self._study.on_training_images(training), self._writer, self._executor, self._recorder)
+        """Attacks training images. The samples are cells like any other, so they are stored and resumed."""
+        stages = Stages(training.sample_axes(), self._writer, self._executor, self._recorder)
         errors = self._recorder.errors
         self._progress.counting(0, "samples", "queries")
         try:
-            grid, missing = stages.select()
+            grid, missing = stages.plan()
         except InputError as error:
             self._fail(training, f"no samples can be made: {error}")
             return False
-        stages.classify(missing)
+        stages.classify_for(missing)
         self._progress.counting(len(grid.cells), "samples", "queries", done=len(grid.cells) - len(missing))
-        stages.attack(missing, f"making samples for {training.name}")
+        stages.attack(missing, f"making samples for {training.model.name}")
         attacked = scan(self._writer.layout, "results").filter(status="ok").select("task_id").collect()
         self._samples[training] = samples = grid.cells.join(attacked, "task_id", "semi", maintain_order="left")
         if is_short := self._recorder.errors > errors or samples.is_empty():
@@ -83,6 +84,7 @@ class TrainingStage:
         return not is_short
 
     def _task(self, key: str, training: Training) -> TrainTask | Failure:
+        self._running[key] = training
         try:
             images, labels = self._images(training)
         except Exception as error:  # They were readable when the job was planned.
@@ -96,16 +98,17 @@ class TrainingStage:
 
     def _images(self, training: Training) -> tuple[np.ndarray, np.ndarray]:
         shape, samples = training.model.card.shape, self._samples.get(training)
-        entries = np.flatnonzero(training.labels != NONE) if samples is None else samples["entry"].to_numpy()
+        entries = training.images if samples is None else samples["image_index"].to_list()
         images = np.empty((len(entries) * (1 if samples is None else 2), *shape), dtype=np.uint8)
-        for row, entry in enumerate(entries.tolist()):
-            images[row] = self._study.training_image(training.model.card, entry)
+        for row, entry in enumerate(entries):
+            images[row] = training.dataset.clean_image(training.model, entry)
         if samples is not None:
             stored = dict(read_images(self._writer.layout, "adversarial_images", samples["attack_id"]))
             images[len(entries) :] = [stored[attack_id].transpose(2, 0, 1) for attack_id in samples["attack_id"]]
-        return images, np.resize(training.labels[entries], len(images))
+        return images, np.resize(training.dataset.labels[training.model.name][entries], len(images))
 
-    def _keep(self, training: Training, result: Trained | Failure) -> None:
+    def _keep(self, result: Trained | Failure) -> None:
+        training = self._running.pop(result.key)
         if isinstance(result, Failure):
             self._fail(training, result.message)
             self._progress.failed += 1
@@ -120,4 +123,4 @@ class TrainingStage:
 
     def _fail(self, training: Training, message: str) -> None:
         training.model.pending = f"its training failed: {message}"
-        self._recorder.failed([{"model": training.name}], "train", message)
+        self._recorder.error("train", message, model=training.model.name)

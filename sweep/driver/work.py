@@ -1,4 +1,7 @@
-"""Queues of tasks for the workers, from the cells and predictions that are missing."""
+"""Queues of tasks for the workers, from the cells and predictions that are missing.
+
+A queue's tasks are made only as workers ask for them, so that few decoded images are in memory at a time.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,165 +10,180 @@ from itertools import groupby
 import numpy as np
 import polars as pl
 
-from sweep.attacks.base import Feedback
 from sweep.attacks.goals import Goal
-from sweep.defenses.base import Defense, NoDefense
 from sweep.driver.queues import Queue
-from sweep.driver.recorder import RUN_COLUMNS, Cell, Recorder
+from sweep.driver.recorder import RUN_COLUMNS, Attacked, Cell, Recorder, Row
 from sweep.engine.messages import AttackTask, Failure, JudgeTask, Lane, Task
 from sweep.errors import describe
-from sweep.planning.outlook import query_bound
-from sweep.planning.predictions import Predictions, Wanted
-from sweep.planning.study import Study
-from sweep.planning.subjects import Subject
+from sweep.models.model import Model
+from sweep.planning.axes import Axes
+from sweep.planning.plan import query_bound
+from sweep.planning.predictions import PredictionRequest
 from sweep.store.layout import Layout
 from sweep.store.parts import scan
-from sweep.store.reader import read_images
+from sweep.store.stored_images import read_images
+from sweep.store.tables import CELL
+
+MISSING_IMAGE = "its adversarial image is missing from the store"
 
 
 class Work:
-    def __init__(self, study: Study, layout: Layout, predictions: Predictions, recorder: Recorder) -> None:
-        self._study, self._layout, self._predictions, self._recorder = study, layout, predictions, recorder
+    """Makes the queues for the cells of one grid."""
 
-    def missing_predictions(self, cells: pl.DataFrame) -> list[Wanted]:
-        wanted: dict[tuple[int, str], Wanted] = {}
-        rows = cells.unique("prediction_id", keep="first", maintain_order=True)
-        columns = "subject", "entry", "clean_id", "prediction_id", "defense_choice"
-        for subject, entry, clean_id, key, defense in rows.select(columns).iter_rows():
-            if self._predictions.lacks(key):
-                own = wanted.setdefault((subject, clean_id), Wanted(self._study.judges[subject], entry, clean_id, {}))
-                own.defenses[key] = self._study.job.defenses[defense].preprocessor
-        # Usually a cell's baseline is another cell's prediction, but that cell may be done and its prediction lost.
-        asked = {key for each in wanted.values() for key in each.defenses}
-        baselines = rows.remove("adaptive").unique("baseline_id").select("model", "entry", "clean_id", "baseline_id")
-        return [*wanted.values()] + [
-            Wanted(self._study.models[name], entry, clean_id, {key: NoDefense()})
-            for name, entry, clean_id, key in baselines.iter_rows()
-            if key not in asked and self._predictions.lacks(key)
-        ]
+    def __init__(self, axes: Axes, layout: Layout, recorder: Recorder) -> None:
+        self._axes, self._layout, self._recorder = axes, layout, recorder
+        self._pipelines = axes.pipelines()
 
-    def prediction_queues(self, wanted: list[Wanted]) -> list[Queue]:
-        by_model: dict[str, dict[str, Wanted]] = defaultdict(dict)
-        for each in wanted:
-            by_model[each.subject.resident_name()][next(iter(each.defenses))] = each
-        return [self._prediction_queue(own) for own in by_model.values()]
+    def cells(self, frame: pl.DataFrame) -> Iterator[Cell]:
+        """Reads rows of the grid as records."""
+        own = frame.select("model", "defense_index", "label", "target", "tau", *Cell._fields[4:]).iter_rows()
+        for stored, (name, index, label, target, tau, *rest) in zip(frame.select(*CELL).iter_rows(), own, strict=True):
+            yield Cell(stored, *self._pipelines[name, index], Goal(label, target, tau), *rest)
 
-    def cell_queues(self, cells: pl.DataFrame) -> list[Queue]:
+    def prediction_queues(self, requests: list[PredictionRequest]) -> list[Queue]:
+        by_model: dict[Model, dict[str, PredictionRequest]] = defaultdict(dict)
+        asked: set[str] = set()
+        for request in requests:
+            # Two models with the same weights have the same predictions, and only one of them is asked.
+            if (key := next(iter(request.defenses))) not in asked:
+                asked.add(key)
+                by_model[request.model][key] = request
+        queues = []
+        for model, own in by_model.items():
+            tasks = self._prediction_tasks(own, model.pending)
+            queues.append(Queue(Lane(model.key()), tasks, len(own), self._recorder.record))
+            if model.pending:
+                queues.pop().fail(model.pending)
+        return queues
+
+    def cell_queues(self, frame: pl.DataFrame) -> list[Queue]:
         """Records the cells that need no worker, and queues the rest."""
-        cells = self._settle_without_workers(cells)
+        frame = self._record_unattackable(frame)
         saved = self._layout.snapshots()
-        stored, fresh = cells.filter("attacked"), cells.filter(~pl.col("attacked"))
+        stored, fresh = frame.filter("attacked"), frame.remove("attacked")
         # Interrupted attacks go first. The rows of an attack are together, with the undefended one in front.
-        fresh = fresh.sort(~pl.col("attack_id").is_in(saved), "repeat", "entry", "attack_id", "defense_choice")
-        attacks = map(self._attack_queue, fresh.partition_by("subject", "attack", "helpers", "through"))
+        fresh = fresh.sort(~pl.col("attack_id").is_in(saved), "repeat", "image_index", "attack_id", "defense_index")
+        lanes = fresh.with_columns(queried=pl.coalesce("derived_model_id", "model_id"))
+        attacks = map(
+            self._attack_queue, lanes.partition_by("model", "queried", "attack", "surrogates", "through_index")
+        )
         # Cheap lanes go first, so that a long run has results to look at early.
-        queues = [*map(self._judge_queue, stored.partition_by("subject")), *attacks]
-        return sorted(queues, key=lambda queue: queue.query_bound / len(queue))
+        return sorted([*self._judge_queues(stored), *attacks], key=lambda queue: queue.query_bound / len(queue))
 
-    def judge_queues(self, cells: pl.DataFrame) -> list[Queue]:
-        """For cells whose attacks have had their turn."""
+    def judge_queues(self, frame: pl.DataFrame) -> list[Queue]:
+        """Queues cells whose attacks have had their turn. Those whose attack failed fail too."""
         stored = scan(self._layout, "results").select("attack_id").collect().to_series().implode()
-        cells = self._settle_without_workers(cells).with_columns(attacked=pl.col("attack_id").is_in(stored))
-        self._recorder.failed(cells.remove("attacked").to_dicts(), "judge", "its attack failed")
-        return list(map(self._judge_queue, cells.filter("attacked").partition_by("subject")))
+        frame, is_attacked = self._record_unattackable(frame), pl.col("attack_id").is_in(stored)
+        self._recorder.failed(list(self.cells(frame.remove(is_attacked))), "judge", "its attack failed")
+        return self._judge_queues(frame.filter(is_attacked))
 
-    def _settle_without_workers(self, cells: pl.DataFrame) -> pl.DataFrame:
-        known, failures = self._predictions.known, self._predictions.failures
-        stored = scan(self._layout, "results").filter(pl.col("status") == "no_start").select("attack_id", *RUN_COLUMNS)
-        startless = stored.collect().rows_by_key("attack_id", named=True, unique=True)
-        needed = []
-        for position, cell in enumerate(cells.iter_rows(named=True)):
-            if failure := failures.get(cell["baseline_id"]) or failures.get(cell["prediction_id"]):
+    def keep_clean_image(self, cell: Cell) -> bool:
+        """Stores a cell's clean image if that is new. If it cannot be read, the cell fails and this gives False."""
+        if cell.clean_id not in self._recorder.clean_ids:
+            if isinstance(image := self._load(cell.task_id, cell.model, cell.image_index), Failure):
+                self._recorder.failed([cell], "read", image.message)
+                return False
+            self._recorder.clean_image(cell.clean_id, image)
+        return True
+
+    def _record_unattackable(self, frame: pl.DataFrame) -> pl.DataFrame:
+        """Records the cells that no attack is run for, such as a misclassified image's, and gives the others."""
+        known, failures = self._recorder.predictions.known, self._recorder.predictions.failures
+        vain_searches = self._stored_runs(scan(self._layout, "results").filter(status="no_start"))
+        needs_start, left = [choice.needs_start for choice in self._axes.attacks], []
+        for position, cell in enumerate(self.cells(frame)):
+            if failure := failures.get(cell.baseline_id) or failures.get(cell.prediction_id):
                 self._recorder.failed([cell], "predict", failure)
-            elif cell["label"] == cell["target"]:
-                self._recorder.not_attacked([cell], "is_target")
-            elif _goal(cell).met_by(*known[cell["baseline_id"]]):
-                self._recorder.not_attacked([cell], "misclassified")
-            elif cell["attack_id"] in startless:
-                self._recorder.not_attacked([cell], "no_start", startless[cell["attack_id"]])
-            elif cell["target"] is not None and cell["start"] is None and self._needs_start(cell):
-                self._recorder.not_attacked([cell], "no_start")
+                continue
+            search = None
+            if cell.goal.label == cell.goal.target:
+                status = "is_target"
+            elif cell.goal.met_by(*known[cell.baseline_id]):
+                status = "misclassified"
+            elif (search := vain_searches.get(cell.attack_id)) or (
+                needs_start[cell.attack_index] and cell.start_index is None
+            ):
+                status = "no_start"
             else:
-                needed.append(position)
-        return cells[needed]
+                left.append(position)
+                continue
+            if self.keep_clean_image(cell):
+                self._recorder.not_attacked([cell], status, search)
+        return frame[left]
 
-    def _needs_start(self, cell: Cell) -> bool:
-        return self._study.job.attacks[cell["choice"]].attack.feedback is Feedback.LABELS
+    def _prediction_tasks(
+        self, requests: dict[str, PredictionRequest], pending: str | None
+    ) -> Iterator[Task | Failure]:
+        for key, request in requests.items():
+            self._recorder.awaited[key] = request
+            clean = Failure(key, pending) if pending else self._load(key, request.model, request.image)
+            yield clean if isinstance(clean, Failure) else JudgeTask(key, clean, tuple(request.defenses.values()))
 
-    def _prediction_queue(self, wanted: dict[str, Wanted]) -> Queue:
-        def tasks() -> Iterator[Task | Failure]:
-            for key, each in wanted.items():
-                clean = self._load(key, each.subject, each.image)
-                yield clean if isinstance(clean, Failure) else JudgeTask(key, clean, tuple(each.defenses.values()))
+    def _attack_queue(self, frame: pl.DataFrame) -> Queue:
+        axes, first = self._axes, next(self.cells(frame.head(1)))
+        surrogates = tuple(each.key(first.model) for each in axes.surrogates[first.model.name, first.attack_index])
+        through = axes.defenses[frame["through_index"][0]].preprocessor
+        lane = Lane(first.model.key(), axes.attacks[first.attack_index].attack, surrogates, through)
+        tasks, count = self._attack_tasks(frame, surrogates), frame["attack_id"].n_unique()
+        return Queue(lane, tasks, count, self._recorder.record, query_bound(axes, frame))
 
-        lane = Lane(next(iter(wanted.values())).subject.resident_name())
-        return Queue(lane, tasks(), len(wanted), lambda result: self._recorder.prediction(wanted[result.key], result))
+    def _attack_tasks(self, frame: pl.DataFrame, surrogates: tuple[str, ...]) -> Iterator[Task | Failure]:
+        attacks = self._axes.attacks
+        settings = {index: attacks[index].settings.with_helpers(surrogates) for index in frame["attack_index"].unique()}
+        for key, group in groupby(self.cells(frame), lambda cell: cell.attack_id):
+            self._recorder.awaited[key] = Attacked(cells := list(group))
+            cell, defenses = cells[0], tuple(each.defense for each in cells)
+            clean = self._load(key, cell.model, cell.image_index)
+            start = None if cell.start_index is None else self._load(key, cell.model, cell.start_index)
+            if isinstance(clean, Failure):
+                yield clean
+            elif isinstance(start, Failure):
+                yield start
+            else:
+                self._recorder.clean_image(cell.clean_id, clean)
+                yield AttackTask(
+                    key, clean, cell.goal, settings[cell.attack_index], cell.draw_seed, defenses, start=start
+                )
 
-    def _attack_queue(self, cells: pl.DataFrame) -> Queue:
-        subject, choices = self._study.judges[cells["subject"][0]], self._study.job.attacks
-        helpers = tuple(
-            each.resident_name(subject) for each in self._study.surrogates[subject.name, cells["choice"][0]]
-        )
-        through = self._study.job.defenses[cells["through"][0]].preprocessor
-        running: dict[str, list[Cell]] = {}
+    def _judge_queues(self, frame: pl.DataFrame) -> list[Queue]:
+        """Queues cells whose adversarial images are stored, with a queue for each model that classifies them."""
+        queues = []
+        for own in frame.partition_by("model", "derived_model_id"):
+            lane = Lane(next(self.cells(own.head(1))).model.key())
+            queues.append(Queue(lane, self._judge_tasks(own), own["attack_id"].n_unique(), self._recorder.record))
+        return queues
 
-        def tasks() -> Iterator[Task | Failure]:
-            for key, group in groupby(cells.iter_rows(named=True), lambda cell: cell["attack_id"]):
-                running[key] = own = list(group)
-                cell = own[0]
-                clean = self._load(key, subject, cell["entry"])
-                start = None if cell["start"] is None else self._load(key, subject, cell["start"])
-                if isinstance(clean, Failure):
-                    yield clean
-                elif isinstance(start, Failure):
-                    yield start
-                else:
-                    self._recorder.clean_image(cell["clean_id"], clean)
-                    settings, defenses = choices[cell["choice"]].settings.with_helpers(helpers), self._defenses(own)
-                    yield AttackTask(key, clean, _goal(cell), settings, cell["draw_seed"], defenses, start=start)
+    def _judge_tasks(self, frame: pl.DataFrame) -> Iterator[Task | Failure]:
+        runs = self._stored_runs(scan(self._layout, "results").join(frame.lazy(), "attack_id", "semi"))
+        by_attack: dict[str, list[Cell]] = defaultdict(list)
+        for cell in self.cells(frame):
+            by_attack[cell.attack_id].append(cell)
+        for attack_id, image in adversarial_images(self._layout, list(by_attack)):
+            # The key is a cell's, since several models may judge one attack's image at the same time.
+            cells = by_attack[attack_id]
+            self._recorder.awaited[key := cells[0].task_id] = Attacked(cells, runs[attack_id])
+            if image is None:
+                yield Failure(key, MISSING_IMAGE)
+            elif isinstance(clean := self._load(key, cells[0].model, cells[0].image_index), Failure):
+                yield clean
+            else:
+                yield JudgeTask(key, clean, tuple(cell.defense for cell in cells), image, cells[0].goal)
 
-        return Queue(
-            Lane(subject.resident_name(), choices[cells["choice"][0]].attack, helpers, through),
-            tasks(),
-            cells["attack_id"].n_unique(),
-            lambda result: self._recorder.outcome(running.pop(result.key), result),
-            query_bound(self._study, cells),
-        )
+    @staticmethod
+    def _stored_runs(results: pl.LazyFrame) -> dict[str, Row]:
+        return results.select("attack_id", *RUN_COLUMNS).collect().rows_by_key("attack_id", named=True, unique=True)
 
-    def _judge_queue(self, cells: pl.DataFrame) -> Queue:
-        subject = self._study.judges[cells["subject"][0]]
-        by_attack = cells.rows_by_key("attack_id", named=True, include_key=True)
-        stored = scan(self._layout, "results").filter(pl.col("defense") == "none").select("attack_id", *RUN_COLUMNS)
-        runs = stored.join(cells.lazy(), on="attack_id", how="semi").collect()
-        facts = runs.rows_by_key("attack_id", named=True, unique=True)
-
-        def tasks() -> Iterator[Task | Failure]:
-            unseen = set(by_attack)
-            for key, adversarial in read_images(self._layout, "adversarial_images", by_attack):
-                unseen.remove(key)
-                own = by_attack[key]
-                if isinstance(clean := self._load(key, subject, own[0]["entry"]), Failure):
-                    yield clean
-                else:
-                    yield JudgeTask(key, clean, self._defenses(own), adversarial.transpose(2, 0, 1), _goal(own[0]))
-            yield from (Failure(key, "its adversarial image is missing from the store") for key in unseen)
-
-        return Queue(
-            Lane(subject.resident_name()),
-            tasks(),
-            len(by_attack),
-            lambda result: self._recorder.outcome(by_attack[result.key], result, facts[result.key]),
-        )
-
-    def _load(self, key: str, subject: Subject, entry: int) -> np.ndarray | Failure:
+    def _load(self, key: str, model: Model, image: int) -> np.ndarray | Failure:
         try:
-            return self._study.clean_image(subject, entry)
+            return self._axes.dataset.clean_image(model, image)
         except Exception as error:  # It was readable when the job was planned.
             return Failure(key, describe(error))
 
-    def _defenses(self, cells: list[Cell]) -> tuple[Defense, ...]:
-        return tuple(self._study.job.defenses[cell["defense_choice"]].preprocessor for cell in cells)
 
-
-def _goal(cell: Cell) -> Goal:
-    return Goal(cell["label"], cell["target"], cell["tau"])
+def adversarial_images(layout: Layout, attack_ids: list[str]) -> Iterator[tuple[str, np.ndarray | None]]:
+    """Yields each attack's stored image as [C, H, W], in the store's order; and then None for those that it lacks."""
+    unseen = dict.fromkeys(attack_ids)
+    for attack_id, image in read_images(layout, "adversarial_images", attack_ids):
+        del unseen[attack_id]
+        yield attack_id, image.transpose(2, 0, 1)
+    yield from unseen.items()

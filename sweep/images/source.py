@@ -12,7 +12,7 @@ from sweep.images.pixels import Picture, decode, digest, size_of
 
 @dataclass(frozen=True)
 class Entry:
-    """Classes are as the user wrote them: a name, or an index."""
+    """One image of a set. Its classes are as the user wrote them: a name, or an index."""
 
     name: str
     label: str | int | None = None
@@ -21,9 +21,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Content:
-    image_id: str
-    height: int
-    width: int
+    """What planning needs to know of an image's pixels."""
+
+    image_id: str  # their digest
+    size: tuple[int, int]  # height and width
 
 
 class Source(ABC):
@@ -38,10 +39,10 @@ class Source(ABC):
 
     def content(self, index: int) -> Content:
         picture = self.load(index)
-        return Content(digest(picture), *size_of(picture))
+        return Content(digest(picture), size_of(picture))
 
     def save_digests(self) -> None:  # noqa: B027
-        """For sources that cache them."""
+        """Writes the digests computed so far to the cache, if this kind of source has one."""
 
 
 class Stored(Source):
@@ -58,10 +59,10 @@ class Stored(Source):
 
     def content(self, index: int) -> Content:
         if known := self._digests.get(self.key_of(index)):
-            return Content(*known)
+            return Content(known[0], (known[1], known[2]))
         stamps = stamp([self.file_of(index)])
         content = super().content(index)
-        self._digests.put(self.key_of(index), stamps, [content.image_id, content.height, content.width])
+        self._digests.put(self.key_of(index), stamps, [content.image_id, *content.size])
         return content
 
     def save_digests(self) -> None:

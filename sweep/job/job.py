@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from sweep.attacks import ATTACKS
-from sweep.attacks.base import AttackKind
+from sweep.attacks.base import AttackKind, Feedback
 from sweep.attacks.settings import AttackSettings
 from sweep.defenses import DEFENSES
 from sweep.defenses.adversarial_training import AdversarialTraining
@@ -41,9 +41,16 @@ class AttackChoice:
     models: frozenset[str]
     repeats: int
 
+    @property
+    def needs_start(self) -> bool:
+        """Whether it starts from an image of its target class, as a targeted label-only attack must."""
+        return self.attack.feedback is Feedback.LABELS and self.target is not None
+
 
 @dataclass(frozen=True)
 class DefenseChoice:
+    """One point of a defense block's grid, with the models and attacks that it applies to."""
+
     defense: Defense
     models: frozenset[str]
     attacks: frozenset[str]
@@ -57,6 +64,8 @@ class DefenseChoice:
 
 @dataclass(frozen=True)
 class ProbeChoice:
+    """One point of a probe block's grid, with the attack runs that it applies to."""
+
     key: str
     probe: Probe
     models: frozenset[str]
@@ -88,6 +97,7 @@ class Job:
                 raise InputError("models: every one is a helper, so there is nothing to attack")
             with located("images.select_models"):
                 self.select_models = self._models_named(self.file.images.select_models)
+            self.checked_models = frozenset(model.name for model in self.models if model.check_accuracy)
             self.training: dict[str, TrainingSettings] = {}
             for number, model in enumerate(self.models):
                 if model.train is not None:
@@ -120,7 +130,7 @@ class Job:
         return images * sum(count for _, _, count in self.runs_per_image())
 
     def derived_models(self) -> dict[tuple[str, AdversarialTraining], AttackChoice | None]:
-        """By model name and defense, each with the attack that makes its samples."""
+        """Lists the adversarial trainings by model name and defense, each with the attack that makes its samples."""
         return {
             (name, each.defense): self._sampler(name, each.defense.attack)
             for each in self.defenses
@@ -130,7 +140,7 @@ class Job:
         }
 
     def _sampler(self, model: str, name: str | None) -> AttackChoice | None:
-        """Untargeted, with the settings of the job's first attack of that name, or else the defaults."""
+        """Gives an untargeted attack with the settings of the job's first of that name, or else the defaults."""
         if name is None:
             return None
         own = sorted(

@@ -33,8 +33,8 @@ from sweep.versions import version_of
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """An `arch`, a `factory` or a `module`, and whatever the job overrides."""
+class ModelSpec:
+    """How to build a model: from an `arch`, a `factory` or a `module`, with whatever the job overrides."""
 
     arch: str | None = None
     factory: tuple[Path, str] | None = None
@@ -55,7 +55,9 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Card:
+class ModelCard:
+    """The facts about a model that planning needs. Those of a named architecture are cached on disk."""
+
     model_id: str
     shape: Shape
     class_count: int
@@ -77,24 +79,31 @@ class Card:
 
 
 class Model:
+    """One of a job's models: its `card` of facts, and the means to build its classifier on request."""
+
     pending: str | None = None  # why it has no weights to run with
 
-    def __init__(self, recipe: Recipe, image_shape: Shape) -> None:
-        """`image_shape` stands in for whatever a factory's recipe leaves out."""
-        self.recipe, self._image_shape = recipe, image_shape
+    def __init__(self, spec: ModelSpec, image_shape: Shape, name: str = "") -> None:
+        """`image_shape` stands in for whatever a factory's spec leaves out."""
+        self.spec, self._image_shape, self.name = spec, image_shape, name
         self._built: Classifier | None = None
         self._code_digest: str | None = None
-        self.card = self._remembered_card() if recipe.arch else self._new_card()[0]
+        self.card = self._remembered_card() if spec.arch else self._new_card()[0]
         self.classes = Classes(self.card.class_count, self.card.aliases)
 
+    @property
+    def id(self) -> str:
+        return self.card.model_id
+
     def classifier(self) -> Classifier:
+        """Gives a classifier that the caller may change. It is built again if an earlier one was given away."""
         built, self._built = self._built, None
         if built is None:
             with self._building() as build:
                 built = build.classifier
-                is_same = self.recipe.blank or fingerprint(built, self.card.origin) == self.card.fingerprint
+                is_same = self.spec.blank or fingerprint(built, self.card.origin) == self.card.fingerprint
                 # A model that keeps tensors of its passes has its fingerprint only after the same passes.
-                if not is_same and _card_of(self.recipe, build).fingerprint != self.card.fingerprint:
+                if not is_same and _card_of(self.spec, build).fingerprint != self.card.fingerprint:
                     raise InputError("its weights changed while the job was running; run the job again")
         return built
 
@@ -103,10 +112,17 @@ class Model:
         self._built = self.classifier()
         return self._built
 
-    def resident_name(self, shown: Shape, reads: str = "logits") -> str:
-        """What a worker calls this model when it takes images of that shape."""
+    def key(self, target: "Model | None" = None, reads: str = "logits") -> str:
+        """Names it for workers, by its content. As a surrogate or observer, it takes the images of a `target`."""
         readout = {"logits": "", "penultimate": f" before {self.card.head}"}.get(reads, f" {reads}")
-        return f"{self.card.model_id} {self.card.shape} {shown}{readout}"
+        return f"{self.id} {self.card.shape} {(target or self).card.shape}{readout}"
+
+    def check_compatible(self, target: "Model") -> None:
+        """Refuses to be a surrogate or observer for a model with other classes or channels."""
+        if (self.card.class_count, self.card.shape[0]) != (target.card.class_count, target.card.shape[0]):
+            raise InputError(f"{self.name} must have as many classes and channels as {target.name}")
+        if self.classes.names != target.classes.names and sorted(self.classes.names) == sorted(target.classes.names):
+            raise InputError(f"{self.name} must list its classes in the same order as {target.name}")
 
     def pickled(self, shown: Shape, reads: str) -> bytes:
         classifier = self.classifier()
@@ -118,22 +134,22 @@ class Model:
             network = LayerMeans(classifier, json.loads(reads.removeprefix("layers ")), shown)
         return pickle_model(network)
 
-    def _remembered_card(self) -> Card:
-        """Only for named architectures: a factory can read any file, so it is built every time."""
+    def _remembered_card(self) -> ModelCard:
+        """Gives a named architecture's card from the cache. A factory can read any file, so its card is not cached."""
         libraries = (
             "timm",
             "torch",
             "torchvision",
-            *(["transformers"] if str(self.recipe.arch).startswith("hf/") else []),
+            *(["transformers"] if str(self.spec.arch).startswith("hf/") else []),
         )
         own_code = stamp([*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(Hazards))])
         bands = None if self._image_shape[0] in (1, 3) else self._image_shape[0]
-        facts = FileFacts("model", self.recipe, bands, list(map(version_of, libraries)), own_code)
+        facts = FileFacts("model", self.spec, bands, list(map(version_of, libraries)), own_code)
         if known := facts.get("card"):
             tuples = {key: tuple(known[key]) for key in ("shape", "mean", "std")}
             resize = Resize(**known["resize"] | {"fill": tuple(known["resize"]["fill"])})
             parts = {"hazards": Hazards(**known["hazards"]), "behaviour": Behaviour(**known["behaviour"])}
-            return Card(**known | tuples | parts | {"resize": resize})
+            return ModelCard(**known | tuples | parts | {"resize": resize})
         card, stamps = self._new_card()
         facts.put("card", stamps, dataclasses.asdict(card))
         facts.save()
@@ -142,36 +158,36 @@ class Model:
     @contextmanager
     def _building(self) -> Iterator["_Build"]:
         """Builds the classifier. Inside, its factory's modules are still loaded, and its draws are seeded."""
-        recipe, stamps = self.recipe, []
-        architecture = find_architecture(recipe.arch) if recipe.arch else None
-        with _seeded(recipe.seed), OwnCode(*recipe.factory) if recipe.factory else nullcontext() as code:
+        spec, stamps = self.spec, []
+        architecture = find_architecture(spec.arch) if spec.arch else None
+        with _seeded(spec.seed), OwnCode(*spec.factory) if spec.factory else nullcontext() as code:
             if architecture is None:
-                network = _own_network(recipe, code)
-            elif recipe.blank:
-                network = architecture.build(len(recipe.classes) or architecture.classes)
+                network = _own_network(spec, code)
+            elif spec.blank:
+                network = architecture.build(len(spec.classes) or architecture.classes)
             else:
-                weights = recipe.weights or architecture.weights_file()
+                weights = spec.weights or architecture.weights_file()
                 stamps = stamp([weights, *architecture.described_by] if weights.exists() else [])
-                network = architecture.load(weights, recipe.weights_prefix, published=recipe.weights is None)
-            mean, std = _normalisation(recipe, architecture)
-            height, width = recipe.size or (architecture.size if architecture else self._image_shape[1:])
-            shape = _input_channels(recipe, network, self._image_shape[0]), height, width
+                network = architecture.load(weights, spec.weights_prefix, published=spec.weights is None)
+            mean, std = _normalisation(spec, architecture)
+            height, width = spec.size or (architecture.size if architecture else self._image_shape[1:])
+            shape = _input_channels(spec, network, self._image_shape[0]), height, width
             if {len(mean), len(std)} - {1, shape[0]}:
                 advice = "" if shape[0] in (1, 3) else f"; {bands_advice(shape[0])}"
                 raise InputError(f"mean and std need one value, or one for each of its {shape[0]} channels{advice}")
             with Observation(network.eval(), code, is_named=architecture is not None) as observation:
-                classifier = adapted(network, mean, std, shape, recipe.output)
-            classifier.allows_fast_backend = recipe.fast
+                classifier = adapted(network, mean, std, shape, spec.output)
+            classifier.allows_fast_backend = spec.fast
             if self._code_digest not in (None, digest := observation.digest_of_factory_files()):
                 raise InputError("its code or configuration changed while the job was running; run the job again")
             self._code_digest = digest
             yield _Build(classifier, shape, architecture, observation, stamps)
 
-    def _new_card(self) -> tuple[Card, list[list[Any]]]:
+    def _new_card(self) -> tuple[ModelCard, list[list[Any]]]:
         """Gives its card, and the stamps of the files that a named architecture was read from."""
         with self._building() as build:
             self._built = build.classifier
-            return _card_of(self.recipe, build), build.stamps
+            return _card_of(self.spec, build), build.stamps
 
 
 @dataclass(frozen=True)
@@ -183,29 +199,29 @@ class _Build:
     stamps: list[list[Any]]
 
 
-def _card_of(recipe: Recipe, build: _Build) -> Card:
+def _card_of(spec: ModelSpec, build: _Build) -> ModelCard:
     classifier, shape, architecture, observation = build.classifier, build.shape, build.architecture, build.observation
-    mean, std = _normalisation(recipe, architecture)
-    is_vouched_for = bool(architecture or recipe.classes or recipe.head) or recipe.output is not None
+    mean, std = _normalisation(spec, architecture)
+    is_vouched_for = bool(architecture or spec.classes or spec.head) or spec.output is not None
     count = count_classes(classifier, shape, observation.generators, is_vouched_for=is_vouched_for)
     if observation.code:
-        origin = observation.code.digest + json.dumps(recipe.args, sort_keys=True, default=str)
+        origin = observation.code.digest + json.dumps(spec.args, sort_keys=True, default=str)
     else:
-        origin = recipe.arch or module_origin(classifier, shape)
-    origin += "" if recipe.output is None else f" output {recipe.output}"
-    head, (layers, stages) = find_head(classifier, shape, count, recipe.head), find_layers(classifier, shape)
+        origin = spec.arch or module_origin(classifier, shape)
+    origin += "" if spec.output is None else f" output {spec.output}"
+    head, (layers, stages) = find_head(classifier, shape, count, spec.head), find_layers(classifier, shape)
     hazards = find_hazards(classifier, probe_images(1, shape)[0])
-    if recipe.blank:
+    if spec.blank:
         # Random weights differ in their last bits between machines, which must not rename what is trained from them.
-        first_id = mixed(origin, count, mean, std, recipe.seed)
+        first_id = mixed(origin, count, mean, std, spec.seed)
         behaviour = Behaviour(first_id, first_id, inference=first_id, training="")
     else:
         behaviour = observation.behaviour(classifier, shape, hazards, first_id := fingerprint(classifier, origin))
-    return Card(
+    return ModelCard(
         model_id=behaviour.model_id,
         shape=shape,
         class_count=count,
-        aliases=_aliases(recipe, architecture, count),
+        aliases=_aliases(spec, architecture, count),
         parameters=sum(parameter.numel() for parameter in classifier.parameters()),
         family=architecture.family if architecture else None,
         depth=architecture.depth if architecture else None,
@@ -223,50 +239,50 @@ def _card_of(recipe: Recipe, build: _Build) -> Card:
     )
 
 
-def _normalisation(recipe: Recipe, architecture: Architecture | None) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def _normalisation(spec: ModelSpec, architecture: Architecture | None) -> tuple[tuple[float, ...], tuple[float, ...]]:
     mean, std = (architecture.mean, architecture.std) if architecture else ((0.0,), (1.0,))
-    return recipe.mean or mean, recipe.std or std
+    return spec.mean or mean, spec.std or std
 
 
-def model_for_planning(recipe: Recipe, image_shape: Shape) -> Model:
+def model_for_planning(spec: ModelSpec, image_shape: Shape, name: str = "") -> Model:
     """Downloads nothing: where published weights are not cached, the model is `pending` and has a provisional id."""
-    published = find_architecture(recipe.arch) if recipe.arch and not (recipe.weights or recipe.blank) else None
+    published = find_architecture(spec.arch) if spec.arch and not (spec.weights or spec.blank) else None
     if published is None or published.source is None or not published.has_classifier or published.source.cached():
-        return Model(recipe, image_shape)
-    model = Model(dataclasses.replace(recipe, blank=True), image_shape)
+        return Model(spec, image_shape, name)
+    model = Model(dataclasses.replace(spec, blank=True), image_shape, name)
     model.pending = "its weights are not downloaded yet"
     return model
 
 
-def _own_network(recipe: Recipe, code: OwnCode | None) -> nn.Module:
+def _own_network(spec: ModelSpec, code: OwnCode | None) -> nn.Module:
     try:
         # A copy, since the program's own module should stay on its device and in its mode.
-        network = copy_of(recipe.module)
+        network = copy_of(spec.module)
     except Exception as error:
         raise InputError(f"module cannot be copied ({describe(error)}); build it in a `factory`") from error
     if code:
-        network = code.use(lambda build: build(**recipe.args))
+        network = code.use(lambda build: build(**spec.args))
     if not isinstance(network, nn.Module):
         given = "its factory returned" if code else "module is"
         raise InputError(f"{given} a {type(network).__name__}, not a torch.nn.Module")
-    if path := recipe.weights:
-        load_weights(network, own_weights(network, read_checkpoint(path), path, recipe.weights_prefix), path)
+    if path := spec.weights:
+        load_weights(network, own_weights(network, read_checkpoint(path), path, spec.weights_prefix), path)
     return network
 
 
-def _input_channels(recipe: Recipe, network: nn.Module, bands: int) -> int:
+def _input_channels(spec: ModelSpec, network: nn.Module, bands: int) -> int:
     """Grey and colour images are converted to suit the model. Any other bands reach it as they are."""
-    if recipe.channels and recipe.channels != bands and {recipe.channels, bands} != {1, 3}:
-        raise InputError(f"channels is {recipe.channels}, but {bands_advice(bands)}")
+    if spec.channels and spec.channels != bands and {spec.channels, bands} != {1, 3}:
+        raise InputError(f"channels is {spec.channels}, but {bands_advice(bands)}")
     first = next((module.in_channels for module in network.modules() if isinstance(module, nn.Conv2d)), bands)
-    return recipe.channels or (first if {first, bands} == {1, 3} else bands)
+    return spec.channels or (first if {first, bands} == {1, 3} else bands)
 
 
-def _aliases(recipe: Recipe, architecture: Architecture | None, count: int) -> Aliases:
-    if recipe.classes and len(recipe.classes) != count:
-        raise InputError(f"classes has {len(recipe.classes)} names, but the model gives {count} logits")
-    if recipe.classes or architecture is None or count != architecture.classes:
-        return [[name] for name in recipe.classes]
+def _aliases(spec: ModelSpec, architecture: Architecture | None, count: int) -> Aliases:
+    if spec.classes and len(spec.classes) != count:
+        raise InputError(f"classes has {len(spec.classes)} names, but the model gives {count} logits")
+    if spec.classes or architecture is None or count != architecture.classes:
+        return [[name] for name in spec.classes]
     return dataset_classes(architecture.dataset) if architecture.dataset else architecture.class_names
 
 

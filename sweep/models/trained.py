@@ -14,10 +14,10 @@ from sweep.models.weights import load_weights, read_checkpoint
 
 
 class TrainedModel(Model):
-    """Until it adopts its weights, it is `pending` and has a provisional id."""
+    """A model that the job trains. Until it adopts its weights, it is `pending` and has a provisional id."""
 
     def __init__(self, initial: Model) -> None:
-        self.initial, self.recipe, self.classes = initial, initial.recipe, initial.classes
+        self.initial, self.name, self.spec, self.classes = initial, initial.name, initial.spec, initial.classes
         self.card, self.pending = initial.card, "it is not trained yet"
         self._weights: Path | None = None
 
@@ -29,7 +29,7 @@ class TrainedModel(Model):
         return classifier
 
     def checkpoint(self, weights: bytes) -> bytes:
-        """With the model's id in its header, so that planning need not build the model."""
+        """Makes the file to store. It has the model's id in its header, so that planning need not build the model."""
         state, classifier = safetensors.torch.load(weights), self.initial.classifier()
         classifier.network.load_state_dict(state, strict=False)
         # Two models that differ beyond their fingerprints may well be trained to the same weights.
@@ -47,5 +47,5 @@ class TrainedModel(Model):
 
 
 def untrained(model: Model) -> Model:
-    """Gives the model as its recipe builds it, before any training."""
+    """Gives the model as its spec builds it, before any training."""
     return untrained(model.initial) if isinstance(model, TrainedModel) else model

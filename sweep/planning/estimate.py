@@ -11,10 +11,10 @@ from sweep.attacks.base import Feedback
 from sweep.engine.model_cache import ModelCache
 from sweep.kernels.execution import Runner
 from sweep.kernels.spinning import no_spinning_when_busy
-from sweep.models.trained import TrainedModel
-from sweep.planning.outlook import Outlook
+from sweep.models.model import Model
+from sweep.models.trained import untrained
+from sweep.planning.plan import Plan
 from sweep.planning.study import Study
-from sweep.planning.subjects import Subject
 
 _ROW_BYTES, _TRACE_BYTES, _VIEW_BYTES, _UNITS_BYTES = 100, 500, 40, 4000
 _TRAINING_COST = 1.5  # of a step, in gradients for the input alone
@@ -22,7 +22,7 @@ _TRAINING_COST = 1.5  # of a step, in gradients for the input alone
 
 @dataclass(frozen=True)
 class Speed:
-    """Seconds an image."""
+    """The seconds that one image takes: on the fast back end, with its gradient, and on the plain module."""
 
     scores: float
     gradients: float  # 0 if the job needs none
@@ -37,31 +37,32 @@ class Estimate:
     disk_bytes: int
 
 
-def estimate(study: Study, outlook: Outlook, device: str) -> Estimate:
-    missing, attacks, parts = outlook.missing, outlook.attacks, outlook.probes.missing
-    speeds = _Speeds(study, torch.device(device))
+def estimate(study: Study, plan: Plan, device: str) -> Estimate:
+    """Times each model that has work left on a device, such as "cpu" or "cuda:1", and scales that to the work."""
+    missing, attacks, parts = plan.missing, plan.attacks, plan.probes.missing
+    speeds = _Speeds(study, where := torch.device(device))
     seconds, disk = dict.fromkeys(("training", "attacks", "judging", "probes"), 0.0), len(missing) * _ROW_BYTES
-    for training in outlook.trainings:
-        speed, defense = speeds.of(training.name), training.defense
+    for training in plan.trainings:
+        speed, defense = speeds.of(training.model.name), training.defense
         gradients = _TRAINING_COST + (defense.steps if defense and defense.form == "madry" else 0)
         seconds["training"] += training.settings.epochs * training.image_count * gradients * speed.gradients
         seconds["training"] += training.query_bound * speed.scores
         disk += 4 * training.model.card.parameters
-    for name, number, count in attacks.group_by("model", "choice").len().iter_rows():
+    for name, number, count in attacks.group_by("model", "attack_index").len().iter_rows():
         choice, speed = study.job.attacks[number], speeds.of(name)
         each = speed.gradients if choice.attack.feedback is Feedback.GRADIENTS else speed.scores
         seconds["attacks"] += count * choice.settings.query_bound * each
-        disk += count * (math.prod(study.models[name].model.card.shape) + _TRACE_BYTES)
+        disk += count * (math.prod(study.models[name].card.shape) + _TRACE_BYTES)
     passes = pl.len() + pl.col("prediction_id").n_unique()
     for name, count in missing.group_by("model").agg(passes).iter_rows():
         seconds["judging"] += count * speeds.of(name).plain
     for name, count in attacks.unique("clean_id").group_by("model").len().iter_rows():
-        disk += count * math.prod(study.models[name].model.card.shape)
-    for number, count in parts.group_by("viewing").agg(pl.sum("passes")).iter_rows():
-        viewing = study.viewings[number]
-        seconds["probes"] += count * speeds.of(viewing.observer.name).scores
-        disk += count * (_VIEW_BYTES if viewing.probe.reads == "logits" else _UNITS_BYTES)
-    name = torch.cuda.get_device_name(device) if device != "cpu" else f"{torch.get_num_threads()} CPU cores"
+        disk += count * math.prod(study.models[name].card.shape)
+    for number, count in parts.group_by("setup").agg(pl.sum("passes")).iter_rows():
+        setup = study.probes[number]
+        seconds["probes"] += count * speeds.of(setup.observer.name).scores
+        disk += count * (_VIEW_BYTES if setup.probe.reads == "logits" else _UNITS_BYTES)
+    name = torch.cuda.get_device_name(where) if where.type == "cuda" else f"{torch.get_num_threads()} CPU cores"
     return Estimate(name, speeds.known, {stage: each for stage, each in seconds.items() if each}, disk)
 
 
@@ -76,14 +77,14 @@ class _Speeds:
                 self.known[name] = self._timed(self._study.models[name])
         return self.known[name]
 
-    def _timed(self, subject: Subject) -> Speed:
-        model = subject.model.initial if isinstance(subject.model, TrainedModel) else subject.model
+    def _timed(self, model: Model) -> Speed:
+        model = untrained(model)
         shape = model.card.shape
-        name = model.resident_name(shape)
+        name = model.key()
         (runner,) = ModelCache(self._device).get([name], {name: model.pickled(shape, "logits")}, shape)
         white_box = (each for each in self._study.job.attacks if each.attack.feedback is Feedback.GRADIENTS)
-        trained = (each.name for each in self._study.trainings.values())
-        needs_gradients = subject.name in trained or any(subject.name in each.models for each in white_box)
+        trained = (each.name for each in self._study.trainings)
+        needs_gradients = model.name in trained or any(model.name in each.models for each in white_box)
         gradients = runner.gradients.seconds_per_image if needs_gradients else 0
         return Speed(runner.scores.seconds_per_image, gradients, _plain_seconds(runner))
 

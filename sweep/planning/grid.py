@@ -1,6 +1,7 @@
-"""Every cell of a job, as one frame."""
+"""Every cell of a job, as one frame. A cell is one attack on one image and model, judged under one defense."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,143 +9,151 @@ import polars as pl
 
 from sweep.attacks.base import Feedback
 from sweep.defenses.base import Defense, NoDefense
-from sweep.errors import InputError, located
-from sweep.job.job import DefenseChoice
+from sweep.errors import located
+from sweep.job.job import AttackChoice, DefenseChoice
+from sweep.models.model import Model
 from sweep.planning import ids
-from sweep.planning.predictions import Predictions
-from sweep.planning.revisions import engine_revisions
-from sweep.planning.selection import Selection, select_images
+from sweep.planning.axes import Axes
+from sweep.planning.predictions import PredictionRequest, Predictions, prediction_ids
+from sweep.planning.selection import Selection
 from sweep.planning.starts import Starts
-from sweep.planning.study import Study, defense_id, prediction_ids
-from sweep.planning.subjects import Subject
 from sweep.planning.targets import NONE
 from sweep.store.tables import CELL
 
-LARGEST_JOB = 20_000_000
-Front = tuple[Subject, Defense]  # what an attack faces: a model, behind a preprocessor if the attack is adaptive
+UNTRACED = "untraced"  # see `engine_revisions`
 
 
 @dataclass(frozen=True)
 class Grid:
-    """`cells` has the store's cell columns, and these for the driver.
+    """The cells of some axes. `cells` has the store's columns for a cell, and these for the driver.
 
-    subject, choice, defense_choice and entry are positions in the study's judges, attacks, defenses and images.
-    start is a label-only attack's start image, and through the defense that an attack runs through, likewise.
-    helpers tells sets of surrogates apart.
-    draw_seed is the cell's source of randomness. prediction_id and baseline_id name its clean image's prediction, under
-    its defense and under what the attack faces.
+    image_index, start_index   the image, and the one that a targeted label-only attack starts from
+    attack_index               the attack, in `Axes.attacks`
+    defense_index              the defense that the cell is judged under, in `Axes.defenses`
+    through_index              the defense that the attack runs through, which is the first unless it is adaptive
+    surrogates                 a text that tells sets of surrogate models apart
+    draw_seed                  the seed of the attack's random draws
+    prediction_id              the clean image's prediction under the cell's defense
+    baseline_id                its prediction by what the attack queries
     """
 
     cells: pl.DataFrame
     selection: Selection
-    settled: bool  # false if cells depend on predictions that are still missing
+    lacking: list[PredictionRequest]  # The cells are provisional until these are made and the grid is planned again.
 
 
-def plan_grid(study: Study, predictions: Predictions) -> Grid:
-    _refuse_if_too_large(study)
-    selection = select_images(study, predictions)
-    images, job = selection.images, study.job
-    if study.labelled:
-        labels = [subject.labels[images] for subject in study.subjects if subject.labels is not None]
+def plan_grid(axes: Axes, selection: Selection, predictions: Predictions) -> Grid:
+    """Lists the cells for the selected images. It runs no model, and writes to no store."""
+    dataset, pipelines, images, lacking = axes.dataset, axes.pipelines(), selection.images, selection.lacking
+    if dataset.labelled:
+        labels = [dataset.labels[model.name][images] for model in axes.models]
     else:
-        labels = list(np.maximum(predictions.top_classes(study.subjects, images)[0], NONE))
+        predicted, _, lacking, _ = predictions.top_classes(dataset, axes.models, images)
+        labels = list(np.maximum(predicted, NONE))
     frames: list[pl.DataFrame] = []
-    settled = selection.settled and all((own != NONE).all() for own in labels)
-    for subject, own in zip(study.subjects, labels, strict=True):
-        for front in dict.fromkeys(
-            _front(study, subject, each) for each in job.defenses if subject.name in each.models
-        ):
-            starts = Starts(study, predictions, *front, dict(zip(images, own.tolist(), strict=True)))
-            frames += _cells_of_model(study, subject, front, images, own, starts)
-            settled &= starts.settled
-    study.source.save_digests()
+    for_starts: list[PredictionRequest] = []
+    for model, own in zip(axes.models, labels, strict=True):
+        # Defenses are grouped by the model and preprocessor that their attacks query. Only adaptive ones see a defense.
+        by_queried: dict[tuple[Model, Defense], dict[int, DefenseChoice]] = defaultdict(dict)
+        for index, each in enumerate(axes.defenses):
+            if model.name in each.models:
+                by_queried[pipelines[model.name, index if each.adaptive else 0]][index] = each
+        for queried, defenses in by_queried.items():
+            starts = Starts(dataset, predictions, *queried, dict(zip(images, own.tolist(), strict=True)))
+            frames += _cells_of_model(axes, model, defenses, images, own, starts)
+            for_starts += starts.lacking
+    dataset.source.save_digests()
     cells = pl.concat(frames).unique(["task_id", "goal"], keep="first", maintain_order=True)
-    cells = cells.with_columns(
-        dataset=pl.lit(study.dataset),
-        seed=pl.lit(job.file.seed, pl.Int64),
-        label_source=pl.lit("given" if study.labelled else "predicted"),
-    )
-    return Grid(cells, selection, settled)
+    label_source = "given" if dataset.labelled else "predicted"
+    cells = cells.with_columns(**_constants(dataset=dataset.name, seed=axes.seed, label_source=label_source))
+    return Grid(cells, selection, lacking or for_starts)
 
 
-def _refuse_if_too_large(study: Study) -> None:
-    """Before any image is decoded."""
-    labels = study.subjects[0].labels
-    images = len(study.source.entries) if labels is None else int((labels != NONE).sum())
-    if (bound := study.job.cells_for(min(images, study.images.count or images))) > LARGEST_JOB:
-        raise InputError(
-            f"{study.job.origin}: up to {bound:,} cells, and the limit is {LARGEST_JOB:,}; "
-            "split the job, or set images.count"
-        )
+def lacking_for_cells(axes: Axes, cells: pl.DataFrame, predictions: Predictions) -> list[PredictionRequest]:
+    """Requests the clean predictions that cells need for their rows, with one request for each model and image."""
+    settled = pl.Series([*predictions.known, *predictions.failures], dtype=pl.String).implode()
+    # Usually a cell's baseline is another cell's prediction, but that cell may be done and its prediction lost.
+    baselines = cells.lazy().remove("adaptive").with_columns(prediction_id="baseline_id", defense_index=0)
+    rows = pl.concat([cells.lazy(), baselines]).remove(pl.col("prediction_id").is_in(settled))
+    rows = rows.unique("prediction_id", keep="first", maintain_order=True)
+    columns, pipelines = ("model", "defense_index", "image_index", "clean_id", "prediction_id"), axes.pipelines()
+    requests: dict[tuple[Model, str], PredictionRequest] = {}
+    for name, index, image, clean_id, key in rows.select(columns).collect().iter_rows():
+        model, defense = pipelines[name, index]
+        requests.setdefault((model, clean_id), PredictionRequest(model, image, clean_id, {})).defenses[key] = defense
+    return list(requests.values())
 
 
-def _front(study: Study, subject: Subject, choice: DefenseChoice) -> Front:
-    return (study.judge_of(subject, choice), choice.preprocessor) if choice.adaptive else (subject, NoDefense())
+def engine_revisions(choice: AttackChoice, attacked: Model, surrogates: Sequence[Model]) -> list[str]:
+    """Names the changes to the engine that altered this attack's results on this model, and so enter its ids."""
+    is_white_box = choice.attack.feedback is Feedback.GRADIENTS
+    differentiated = [each.card.hazards for each in (*surrogates, *[attacked] * is_white_box)]
+    changes = {
+        # A trace keeps one side of a branch, and drops a custom backward pass.
+        UNTRACED: attacked.card.hazards.branches or any(h.branches or h.own_backward for h in differentiated),
+        "climbs a rival": bool(differentiated) and choice.target is None and choice.tau is not None,
+    }
+    return [name for name, applies in changes.items() if applies]
 
 
 def _cells_of_model(
-    study: Study, subject: Subject, front: Front, images: list[int], labels: np.ndarray, starts: Starts
+    axes: Axes, model: Model, defenses: dict[int, DefenseChoice], images: list[int], labels: np.ndarray, starts: Starts
 ) -> Iterator[pl.DataFrame]:
-    attacked, through = front
-    job, model_id = study.job, ids.parse([attacked.model_id])
-    image_ids = ids.parse(study.contents[index].image_id for index in images)
-    clean_ids = study.clean_ids(subject, images)
-    judges = {
-        place: study.judge_of(subject, each)
-        for place, each in enumerate(job.defenses)
-        if subject.name in each.models and _front(study, subject, each) == front
-    }
+    """Yields a frame of cells for each attack and defense. The attacks all query the model and defense of `starts`."""
+    dataset, pipelines, attacked, through = axes.dataset, axes.pipelines(), starts.model, starts.defense
+    image_ids = ids.parse([dataset.contents[image].image_id for image in images])
+    clean_ids = dataset.clean_ids(model, images)
     predictions = {
-        place: ids.text(prediction_ids(judge, clean_ids, job.defenses[place].preprocessor))
-        for place, judge in judges.items()
+        index: ids.text(prediction_ids(pipelines[model.name, index][0], clean_ids, each.preprocessor))
+        for index, each in defenses.items()
     }
     per_image = pl.DataFrame(
         {
-            "entry": images,
-            "image": [study.source.entries[index].name for index in images],
+            "image_index": images,
+            "image": [dataset.source.entries[image].name for image in images],
             "image_id": ids.text(image_ids),
             "clean_id": ids.text(clean_ids),
             "baseline_id": ids.text(prediction_ids(attacked, clean_ids, through)),
             "label": labels,
         }
-    ).with_columns(model=pl.lit(subject.name), model_id=pl.lit(subject.model_id))
+    ).with_columns(**_constants(model=model.name, model_id=model.id))
 
-    for position, choice in enumerate(job.attacks):
-        if subject.name not in choice.models or all(
-            choice.attack.name not in job.defenses[at].attacks for at in judges
-        ):
+    for attack_index, choice in enumerate(axes.attacks):
+        judged_under = {index: each for index, each in defenses.items() if choice.attack.name in each.attacks}
+        if model.name not in choice.models or not judged_under:
             continue
         repeat, row = np.divmod(np.arange(choice.repeats * len(images)), len(images))
         # Shared by every model and attack, so that random targets keep comparisons paired.
-        occasion = ids.combine(ids.of(job.file.seed), image_ids[row], ids.of_numbers(repeat))
-        resolver = study.targets[subject.name, position]
-        with located(f"{job.origin}: {choice.key}.target, for {subject.name}"):
-            targets = resolver.resolve(np.array(images)[row], labels[row], occasion)
+        trial = ids.combine(ids.of(axes.seed), image_ids[row], ids.of_numbers(repeat))
+        resolver = axes.targets[model.name, attack_index]
+        with located(f"{dataset.origin}: {choice.key}.target, for {model.name}"):
+            targets = resolver.resolve(np.array(images)[row], labels[row], trial)
         # The draws leave the settings out, so a larger budget continues the run that a smaller one made.
-        draws = ids.combine(occasion, model_id, ids.of(choice.attack.name), ids.of_numbers(targets))
-        surrogates = study.surrogates[subject.name, position]
-        helpers = tuple(each.resident_name() for each in surrogates)
+        draws = ids.combine(trial, ids.parse([attacked.id]), ids.of(choice.attack.name), ids.of_numbers(targets))
+        surrogates = axes.surrogates[model.name, attack_index]
+        # An id has the surrogates by their content, and a row has them by their names.
+        keys = tuple(each.key() for each in surrogates)
         params = choice.settings.with_helpers(tuple(sorted(each.name for each in surrogates))).canonical()
-        method = ids.of(choice.attack.revision, choice.settings.with_helpers(helpers).canonical(), choice.tau)
+        method = ids.of(choice.attack.revision, choice.settings.with_helpers(keys).canonical(), choice.tau)
         attack_ids = ids.combine(draws, clean_ids[row], ids.of_numbers(labels[row]), method)
         if revised := engine_revisions(choice, attacked, surrogates):
             attack_ids = ids.combine(attack_ids, ids.of(*revised))
         if through != NoDefense():
-            attack_ids = ids.combine(attack_ids, defense_id(through))
+            attack_ids = ids.combine(attack_ids, ids.of(*through.identity()))
         start = np.full(len(row), NONE)
-        if choice.attack.feedback is Feedback.LABELS and choice.target is not None:
+        if choice.needs_start:
             start = starts.of(targets, choice.tau)
             started = start != NONE
-            attack_ids[started] = ids.combine(attack_ids[started], study.clean_ids(subject, start[started].tolist()))
+            attack_ids[started] = ids.combine(attack_ids[started], dataset.clean_ids(model, start[started].tolist()))
         runs = per_image[row].with_columns(
             attack_id=ids.text(attack_ids),
             draw_seed=pl.Series(draws[:, 0]),
             repeat=pl.Series(repeat),
             target=pl.Series(targets).replace(NONE, None),
-            start=pl.Series(start).replace(NONE, None),
-            choice=position,
-            through=0 if through == NoDefense() else min(judges),
-            helpers=pl.lit(" ".join(helpers)),
+            start_index=pl.Series(start).replace(NONE, None),
+            attack_index=attack_index,
+            through_index=0 if through == NoDefense() else min(defenses),
+            surrogates=pl.lit(" ".join(keys)),
             **_constants(
                 goal=resolver.goal,
                 attack=choice.attack.name,
@@ -155,18 +164,16 @@ def _cells_of_model(
                 max_queries=choice.settings.query_limit,
             ),
         )
-        for place, judge in judges.items():
-            if choice.attack.name in (each := job.defenses[place]).attacks:
-                derived_id = None if judge is subject else judge.model_id
-                defense = [defense_id(each.defense), *ids.parse([derived_id] if derived_id else [])]
-                yield runs.with_columns(
-                    task_id=ids.text(ids.combine(attack_ids, *defense)),
-                    prediction_id=predictions[place].gather(row),
-                    subject=study.judges.index(judge),
-                    defense_choice=place,
-                    **_constants(defense=each.defense.name, defense_params=each.defense.canonical()),
-                    **_constants(adaptive=each.adaptive, derived_model_id=derived_id),
-                ).filter(pl.col("repeat") < (each.repeats or choice.repeats))
+        for index, each in judged_under.items():
+            derived_id = None if (defended := pipelines[model.name, index][0]) is model else defended.id
+            defense = [ids.of(*each.defense.identity()), *ids.parse([derived_id] if derived_id else [])]
+            yield runs.with_columns(
+                task_id=ids.text(ids.combine(attack_ids, *defense)),
+                prediction_id=predictions[index].gather(row),
+                defense_index=index,
+                **_constants(defense=each.defense.name, defense_params=each.defense.canonical()),
+                **_constants(adaptive=each.adaptive, derived_model_id=derived_id),
+            ).filter(pl.col("repeat") < (each.repeats or choice.repeats))
 
 
 def _constants(**values: object) -> dict[str, pl.Expr]:

@@ -71,7 +71,7 @@ def _start_id(own: Behaviour, model_id: str, earlier: list[Behaviour]) -> str:
 
 def _predicts_otherwise(model: Model, layout: Layout) -> bool:
     """Tries a model of the user's on stored images, for a store that has its id but does not say how it behaved."""
-    if model.recipe.arch:
+    if model.spec.arch:
         return False
     shape = dict(zip(("channels", "height", "width"), model.card.shape, strict=True))
     predictions = scan(layout, "predictions").filter(model_id=model.card.model_id, defense="none")

@@ -1,45 +1,47 @@
 """Where a targeted label-only attack starts: the first image of the target class that the model puts in that class."""
 
-from collections import defaultdict
-
 import numpy as np
 
 from sweep.defenses.base import Defense
-from sweep.planning.predictions import UNKNOWN, Predictions
-from sweep.planning.study import Study
-from sweep.planning.subjects import Subject
+from sweep.models.model import Model
+from sweep.planning.datasets import Dataset
+from sweep.planning.predictions import UNKNOWN, PredictionRequest, Predictions
 from sweep.planning.targets import NONE
 
 _MOST_CANDIDATES = 100
 
 
 class Starts:
-    """Labelled images all count, selected or not, so a larger `count` changes no cell's start."""
+    """Finds start images for one model behind one defense, and collects the predictions that it lacks for that."""
 
     def __init__(
-        self, study: Study, predictions: Predictions, subject: Subject, defense: Defense, selected: dict[int, int]
+        self, dataset: Dataset, predictions: Predictions, model: Model, defense: Defense, selected: dict[int, int]
     ) -> None:
         """`selected` has each selected image's label."""
-        self._study, self._predictions, self._subject = study, predictions, subject
-        self._defense = defense
-        self._candidates: dict[int, list[int]] = defaultdict(list)
-        for image, label in selected.items() if subject.all_labels is None else enumerate(subject.all_labels.tolist()):
-            self._candidates[label].append(image)
-        self.settled = True
+        self._dataset, self._predictions, self.model, self.defense = dataset, predictions, model, defense
+        # In a labelled set every image is a candidate, selected or not, so a larger `count` changes no cell's start.
+        self._labels = dataset.all_labels.get(model.name, np.array(list(selected.values())))
+        self._images = np.arange(len(self._labels)) if dataset.labelled else np.array(list(selected))
+        self.lacking: list[PredictionRequest] = []
 
     def of(self, targets: np.ndarray, tau: float | None) -> np.ndarray:
-        """An image for each target, or NONE."""
+        """Gives an image for each target, or NONE."""
         distinct, inverse = np.unique(targets, return_inverse=True)
         found = dict.fromkeys(distinct.tolist(), NONE)
-        for rank in range(_MOST_CANDIDATES):
-            lists = {target: self._candidates[target] for target, image in found.items() if image == NONE != target}
-            trying = {own[rank]: target for target, own in lists.items() if rank < len(own)}
-            if not trying:
-                break
-            images = [image for image in sorted(trying) if self._study.read(image)]
-            (predicted,), (confidence,) = self._predictions.top_classes([self._subject], images, self._defense)
-            self.settled &= UNKNOWN not in predicted
-            for image, top, sureness in zip(images, predicted, confidence, strict=True):
-                if top == UNKNOWN or (top == trying[image] and sureness >= (tau or 0)):
-                    found[trying[image]] = image
+        candidates = {target: self._images[self._labels == target][:_MOST_CANDIDATES] for target in found}
+        # In blocks of 1, 2, 4, ..., since the first nearly always serves, and each request costs the driver a new plan.
+        for size in (2**power for power in range(_MOST_CANDIDATES.bit_length())):
+            wanted = [target for target, image in found.items() if image == NONE != target]
+            trying = {
+                image: target for target in wanted for image in candidates[target][size - 1 : 2 * size - 1].tolist()
+            }
+            images = self._dataset.readable(list(trying))
+            answers = self._predictions.top_classes(self._dataset, [self.model], images, self.defense)
+            undecided = set()
+            for image, predicted, confidence in zip(images, answers.predicted[0], answers.confidence[0], strict=True):
+                is_start = predicted == (target := trying[image]) and confidence >= (tau or 0)
+                if found[target] == NONE and (is_start or predicted == UNKNOWN):
+                    found[target] = image
+                    undecided |= set() if is_start else {target}
+            self.lacking += [request for request in answers.lacking if trying[request.image] in undecided]
         return np.array(list(found.values()))[inverse]

@@ -1,110 +1,117 @@
 """The models that a job trains, and the images that it trains them on."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from sweep.defenses.adversarial_training import AdversarialTraining
-from sweep.errors import InputError, describe, located
-from sweep.images.source import Content
+from sweep.errors import InputError, located
 from sweep.job.job import AttackChoice, Job
 from sweep.models.model import Model
 from sweep.models.trained import TrainedModel
 from sweep.planning import ids
-from sweep.planning.datasets import dataset_name, open_dataset
+from sweep.planning.axes import Axes
+from sweep.planning.datasets import Dataset
 from sweep.planning.labels import resolve_labels
-from sweep.planning.subjects import Subject, fit_for
-from sweep.planning.targets import NONE
+from sweep.planning.targets import NONE, Targets
 from sweep.training.settings import TrainingSettings
 
 LARGEST_SET_BYTES = 4 * 10**9
 
 
-class TrainingImages:
-    def __init__(self, job: Job) -> None:
-        assert job.file.train_images is not None
-        self.block, self._fit = job.file.train_images, job.file.images.fit
-        self.source = open_dataset(job, "train_images", self.block)
-        self.dataset = self.block.name or f"{dataset_name(job, job.file.images)} (training)"
-        if self.source.entries[0].label is None:
-            raise InputError("train_images: the images have no labels")
-        self.contents: dict[int, Content] = {}  # of those that any model is trained on
-
-    def chosen_for(self, model: Model) -> tuple[np.ndarray, str]:
-        """Each image's label, or NONE if it is left out; and a digest of the others as the model sees them."""
-        with located("train_images"):
-            labels = resolve_labels(self.source, model.classes, self.block.classes or (), "classes")[1]
-            chosen = _balanced(labels, self.block.count)
-            if len(chosen) < 2:
-                raise InputError("training needs at least 2 images")
-            if (size := len(chosen) * int(np.prod(model.card.shape))) > LARGEST_SET_BYTES:
-                raise InputError(
-                    f"{len(chosen):,} images take {size / 1e9:.1f} GB at this model's size, and the limit is "
-                    f"{LARGEST_SET_BYTES / 1e9:g}; set `count`"
-                )
-            contents = [self._read(index) for index in chosen.tolist()]
-            fit = max((fit_for(self._fit, model.card, each) for each in contents), key=lambda each: each != "crop")
-            facts = [model.card.shape, fit, [each.image_id for each in contents]]
-        self.source.save_digests()
-        digest = hashlib.sha256(repr([*facts, labels[chosen].tolist()]).encode()).hexdigest()
-        return np.where(np.isin(np.arange(len(labels)), chosen), labels, NONE), digest
-
-    def _read(self, index: int) -> Content:
-        if index not in self.contents:
-            try:
-                self.contents[index] = self.source.content(index)
-            except Exception as error:  # Decoders raise many kinds.
-                raise InputError(f"cannot read {self.source.entries[index].name} ({describe(error)})") from None
-        return self.contents[index]
-
-
-@dataclass(frozen=True, eq=False)
 class Training:
-    """Of a model with `train`, or of one that `defense` derives from `base`."""
+    """The making of one model from `initial`: by its `train` table, or by the `defense` of adversarial training."""
 
-    name: str
-    model: TrainedModel
-    settings: TrainingSettings
-    labels: np.ndarray  # of the training images; NONE for those left out
-    digest: str
-    base: Subject | None = None
-    defense: AdversarialTraining | None = None
-    attack: AttackChoice | None = None  # makes the samples
-    surrogates: tuple[Subject, ...] = ()
-
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        job: Job,
+        dataset: Dataset,
+        initial: Model,
+        settings: TrainingSettings,
+        defense: AdversarialTraining | None = None,
+        attack: AttackChoice | None = None,
+        surrogates: Sequence[Model] = (),
+    ) -> None:
+        """`attack` makes adversarial samples to train on, if the defense takes that form."""
+        self._job, self.dataset, self.model = job, dataset, TrainedModel(initial)
+        self.settings = settings.fitted(initial.card.shape, job.file.seed)
+        self.defense, self.attack, self._surrogates = defense, attack, list(surrogates)
+        with located("train_images"):
+            self.images, self._digest = self._choose_images()
         self.name_provisionally()
 
     def name_provisionally(self) -> None:
+        """Gives the model this training's key as its id, until there are weights to name it by."""
         self.model.card = replace(self.model.card, model_id=self.key)
+
+    def waits_for(self) -> Model | None:
+        """Gives a model that this training needs, and that has no weights yet."""
+        needed = [self.model.initial, *self._surrogates] if self.defense else []
+        return next((each for each in needed if each.pending), None)
 
     @property
     def key(self) -> str:
-        """Names it by all that goes into it. That is final once the models that it starts from are trained."""
+        """A hash of all that goes into it. That is final once the models that it starts from are trained."""
         initial = self.model.initial
-        start = initial.card.model_id if isinstance(initial, TrainedModel) else initial.card.behaviour.start_id
-        facts = [start, self.digest, self.settings.revision, self.settings.canonical()]
+        start = initial.id if isinstance(initial, TrainedModel) else initial.card.behaviour.start_id
+        facts = [start, self._digest, self.settings.revision, self.settings.canonical()]
         if self.defense:
             facts += [self.defense.revision, self.defense.canonical()]
         if self.attack:
-            helpers = tuple(sorted(each.resident_name() for each in self.surrogates))
-            facts += [self.attack.attack.revision, self.attack.settings.with_helpers(helpers).canonical()]
+            keys = tuple(sorted(each.key() for each in self._surrogates))
+            facts += [self.attack.attack.revision, self.attack.settings.with_helpers(keys).canonical()]
         return ids.text(ids.of(*facts)).item()
 
     @property
     def image_count(self) -> int:
-        """In one epoch, at most."""
-        count = int((self.labels != NONE).sum())
-        return 2 * min(count, self.defense.samples) if self.attack and self.defense else count
+        """The most images in one epoch. Each adversarial sample comes with its clean image."""
+        return 2 * min(len(self.images), self.defense.samples) if self.attack and self.defense else len(self.images)
 
     @property
     def query_bound(self) -> int:
+        """The most queries that making its samples can take."""
         return self.attack.settings.query_bound * self.image_count // 2 if self.attack else 0
+
+    def sample_axes(self) -> Axes:
+        """Gives the axes of the grid whose adversarial images are the samples."""
+        assert self.attack and self.defense and self.settings.seed is not None
+        job, base = self._job, self.model.initial
+        return Axes(
+            *(self.dataset, [base], [self.attack], job.defenses[:1], self.settings.seed),
+            targets={(base.name, 0): Targets(None, base.classes, [], None)},
+            surrogates={(base.name, 0): self._surrogates},
+            checked=job.checked_models,
+            count=self.defense.samples,
+            correct_on=[base],
+        )
+
+    def _choose_images(self) -> tuple[list[int], str]:
+        """Gives the images to train on, and a digest of them and their labels as the model sees them."""
+        dataset, model, block = self.dataset, self.model, self._job.file.train_images
+        assert block is not None
+        labels = resolve_labels(dataset.source, model.classes, block.classes or (), "classes")[1]
+        chosen = _balanced(labels, block.count).tolist()
+        if len(chosen) < 2:
+            raise InputError("training needs at least 2 images")
+        if (size := len(chosen) * int(np.prod(model.card.shape))) > LARGEST_SET_BYTES:
+            raise InputError(
+                f"{len(chosen):,} images take {size / 1e9:.1f} GB at this model's size, and the limit is "
+                f"{LARGEST_SET_BYTES / 1e9:g}; set `count`"
+            )
+        contents = [dataset.contents[image] for image in dataset.readable(chosen)]
+        if unreadable := sorted(dataset.unreadable.items()):
+            raise InputError(f"cannot read {dataset.source.entries[unreadable[0][0]].name} ({unreadable[0][1]})")
+        dataset.source.save_digests()
+        dataset.labels[model.name] = np.where(np.isin(np.arange(len(labels)), chosen), labels, NONE)
+        fit = max((dataset.fit(model.card, each.size) for each in contents), key=lambda each: each != "crop")
+        facts = [model.card.shape, fit, [each.image_id for each in contents], labels[chosen].tolist()]
+        return chosen, hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def _balanced(labels: np.ndarray, count: int | None) -> np.ndarray:
-    """Each class's first image, then each class's second, and so on; in the set's order."""
+    """Takes each class's first image, then each class's second, and so on. Gives them in the set's order."""
     by_class = np.argsort(labels, kind="stable")[(labels == NONE).sum() :]
     rank = np.arange(len(by_class)) - np.searchsorted(labels[by_class], labels[by_class])
     return np.sort(by_class[np.argsort(rank, kind="stable")[:count]])

@@ -10,7 +10,7 @@ from torch import nn
 
 from sweep.errors import InputError, unknown
 from sweep.images.pixels import Shape
-from sweep.models.model import Card
+from sweep.models.model import ModelCard
 from sweep.models.readouts import LayerMeans
 from sweep.probes.base import Columns, Observers, Pair, Probe, product
 from sweep.settings import setting
@@ -58,7 +58,7 @@ class Layers(Probe):
     def reads(self) -> str:
         return f"layers {json.dumps(self.layers)}"
 
-    def for_model(self, card: Card) -> Self:
+    def for_model(self, card: ModelCard) -> Self:
         if strangers := [name for name in self.layers if name not in (*card.layers, "auto")]:
             raise unknown("layer", strangers[0], card.layers)
         wanted = {*self.layers, *(card.stages if "auto" in self.layers else ())}

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from sweep.images.pixels import Shape
-from sweep.models.model import Card
+from sweep.models.model import ModelCard
 from sweep.settings import Settings
 
 Columns = dict[str, np.ndarray]
@@ -55,7 +55,7 @@ class Probe(Settings, ABC):
         """Or one of `sweep.models.readouts`."""
         return "logits"
 
-    def for_model(self, card: Card) -> Self:
+    def for_model(self, card: ModelCard) -> Self:
         """With whatever depends on the observer filled in."""
         return self
 

@@ -95,7 +95,7 @@ JOB_PROBES = _columns(
 
 
 def frame(table: str, rows: Iterable[Mapping[str, Any]] = ()) -> pl.DataFrame:
-    """Keys outside the table's schema are dropped, and absent ones are null."""
+    """Makes a frame with the table's schema. A column that a row leaves out is null; `Writer.add` refuses others."""
     rows = list(rows)
     if table == "measurements" and rows:
         return _from_blocks(rows, TABLES[table])

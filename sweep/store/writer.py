@@ -101,7 +101,10 @@ class Writer:
         self._raise_any_error()
 
     def add(self, rows: Rows, *, finished: str | None = None) -> None:
-        """The rows are committed together. After that, the snapshot of the `finished` attack is deleted."""
+        """Takes rows, which are committed together. After that, the snapshot of the `finished` attack is deleted."""
+        for table, new in rows.items():
+            if unknown := set().union(*new) - TABLES[table].keys():
+                raise KeyError(f"the table {table} has no column {min(unknown)!r}")
         with self._changed:
             for table, new in rows.items():
                 self._rows[table] += new

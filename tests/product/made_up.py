@@ -7,7 +7,7 @@ import random
 import polars as pl
 
 import sweep
-from sweep.store.tables import JOB_CELLS
+from sweep.store.tables import JOB_CELLS, TABLES
 from sweep.store.writer import Writer
 
 CLASSES = 4
@@ -60,7 +60,8 @@ def store_of(folder, *, short=False, notes=None, **jobs):
     models = [{"model": name, "model_id": name, "class_count": CLASSES} for name in {row["model"] for row in cells}]
     with Writer(folder) as writer:
         results = [row for row in cells if row["status"]]
-        writer.add({"results": results, "predictions": list(predictions.values()), "models": models})
+        tables = {"results": results, "predictions": predictions.values(), "models": models}
+        writer.add({name: [{key: row.get(key) for key in TABLES[name]} for row in tables[name]] for name in tables})
         for name, rows in jobs.items():
             listed = [{key: row.get(key) for key in (SHORT_LIST if short else JOB_CELLS)} for row in rows]
             about = {"run_id": "run", "count": None, "merged": 0, "trained_on": 0, **(notes or {})}

@@ -16,8 +16,8 @@ from torch import nn
 import sweep
 from sweep.driver import provenance
 from sweep.job.load import load_job
-from sweep.models.model import Model, Recipe
-from sweep.planning.outlook import look_ahead
+from sweep.models.model import Model, ModelSpec
+from sweep.planning.plan import plan_job
 from sweep.planning.study import Study
 from tests import nets
 from tests.product.jobs import results_of, run, toy_images
@@ -95,7 +95,7 @@ def write_factory(folder, **parts):
 
 
 def card_of(folder):
-    return Model(Recipe(factory=(folder / "model/net.py", "Net")), SHAPE).card
+    return Model(ModelSpec(factory=(folder / "model/net.py", "Net")), SHAPE).card
 
 
 @pytest.mark.parametrize("edit", EDITS)
@@ -107,7 +107,7 @@ def test_a_change_runs_again_wherever_it_lies_and_a_comment_does_not(job, out, t
     write(tmp_path / file, text.replace("VALUE", "1"))
     before = results_of(job, out)
     write(tmp_path / file, text.replace("VALUE", "2"))
-    assert look_ahead(Study(load_job(job)), out).reasons == {"changed model": 2}
+    assert plan_job(Study(load_job(job)), out).reasons == {"changed model": 2}
     # Also for a store that does not say how its models behaved.
     assert card_of(tmp_path).model_id != before["model_id"][0]
 
@@ -116,7 +116,7 @@ def test_a_change_runs_again_wherever_it_lies_and_a_comment_does_not(job, out, t
         "# A remark.\n" * file.endswith(".py") * (edit != "an import by name") + text.replace("VALUE", "1"),
     )
     write_factory(tmp_path, **parts | {"top": parts.get("top", "") + "\n# Another.\ndef unused(): pass"})
-    assert look_ahead(Study(load_job(job)), out).done == 2
+    assert plan_job(Study(load_job(job)), out).done == 2
 
 
 def test_behaviour_does_not_depend_on_the_folder_or_the_process(tmp_path):
@@ -127,8 +127,8 @@ def test_behaviour_does_not_depend_on_the_folder_or_the_process(tmp_path):
         )
         write(folder / file, text.replace("VALUE", "1"))
     script = (
-        "import pathlib, torch; from sweep.models.model import Model, Recipe; torch.backends.mkldnn.enabled = False;"
-        f"recipe = Recipe(factory=(pathlib.Path(r'{folder}/model/net.py'), 'Net'));"
+        "import pathlib, torch; from sweep.models.model import Model, ModelSpec; torch.backends.mkldnn.enabled = False;"
+        f"recipe = ModelSpec(factory=(pathlib.Path(r'{folder}/model/net.py'), 'Net'));"
         f"print(Model(recipe, {SHAPE}).card.behaviour.as_text())"
     )
     for each in (tmp_path / "here", folder):  # The toy's own weights would depend on the kernels.
@@ -162,7 +162,7 @@ class Wired(nn.Module):
 def test_two_wirings_have_one_behaviour_only_if_they_are_the_same(steps, data):
     other = [(name, data.draw(st.sampled_from([a, a, a + 1])), b) for name, a, b in steps]
     first, second = Wired(steps), Wired(other)
-    digests = {Model(Recipe(module=each), (3, 2, 2)).card.behaviour.inference for each in (first, second)}
+    digests = {Model(ModelSpec(module=each), (3, 2, 2)).card.behaviour.inference for each in (first, second)}
     assert (len(digests) == 1) == (first.steps == second.steps)
 
 
@@ -176,7 +176,7 @@ def test_a_change_that_no_file_shows_is_seen_and_undoing_it_brings_the_rows_back
     with monkeypatch.context() as patch:
         if not remembered:
             row = provenance.model_row
-            patch.setattr("sweep.driver.run.model_row", lambda subject: row(subject) | {"behaviour": None})
+            patch.setattr("sweep.driver.run.model_row", lambda *given: row(*given) | {"behaviour": None})
         first = results_of(job, out)
     counts = []
     for gain in ("2", "2", "1"):
@@ -264,7 +264,7 @@ def test_code_travels_to_a_process_without_its_files_and_namesakes_stay_apart(jo
         write_factory(folder, forward="import blocks; return blocks.inner.f(x).flatten(1)[:, :2]")
         write(folder / "lib/blocks/__init__.py", "from . import inner")
         write(folder / "lib/blocks/inner.py", "import blocks\n" + PLAIN.replace("VALUE", str(value)))
-        things.append(Model(Recipe(factory=(folder / "model/net.py", "Net")), SHAPE).pickled(SHAPE, "logits"))
+        things.append(Model(ModelSpec(factory=(folder / "model/net.py", "Net")), SHAPE).pickled(SHAPE, "logits"))
     write(folder / "model/mine.py", DEFENSE.format("", "from blocks.inner import f; return f(images) + 1"))
     job["defenses"] = [{"name": "mine", "factory": f"{folder}/model/mine.py:Mine"}]
     things.append(cloudpickle.dumps(load_job(job).defenses[1].defense.apply))
@@ -295,5 +295,5 @@ def test_loading_a_pickled_module_leaves_the_programs_own_class_alone():
 
     forward = Mine.forward
     assert cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID is not None
-    loaded = pickle.loads(Model(Recipe(module=Mine(nets.convnet())), SHAPE).pickled(SHAPE, "logits"))
+    loaded = pickle.loads(Model(ModelSpec(module=Mine(nets.convnet())), SHAPE).pickled(SHAPE, "logits"))
     assert Mine.forward is forward and type(loaded.network) is not Mine

@@ -15,14 +15,14 @@ from sweep.attacks import ATTACKS
 from sweep.defenses import DEFENSES
 from sweep.engine.batcher import Batcher
 from sweep.job.load import load_job
-from sweep.planning.outlook import look_ahead
+from sweep.planning.plan import plan_job
 from sweep.planning.study import Study
 from tests import nets
 from tests.product.jobs import NETS, assert_same_rows, results_of, run, undefended
 
 
 def reasons(job, out):
-    return look_ahead(Study(load_job(job)), out).reasons
+    return plan_job(Study(load_job(job)), out).reasons
 
 
 def test_only_new_cells_run_and_the_result_is_that_of_one_run(job, out, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from sweep.images import pixels
 from sweep.images.layouts import open_images
 from sweep.job.load import load_job
 from sweep.models.classes import Classes, dataset_classes
-from sweep.planning.outlook import look_ahead
+from sweep.planning.plan import plan_job
 from sweep.planning.study import Study
 from sweep.store.parts import scan
 from tests.product.jobs import assert_same_rows, labels_by, results_of, run, save_picture, toy_images
@@ -176,7 +176,7 @@ def test_duplicates_are_one_cell_and_a_broken_file_fails_alone(job, out, tmp_pat
     summary = run(job, out)
     assert summary.store.results.collect()["image"].to_list() == ["a.png", "c.png"]
     assert summary.failed == 1 and summary.store.errors.collect()["image"].to_list() == ["d.jpg"]
-    assert look_ahead(Study(load_job(job)), out).grid.selection.merged == 1
+    assert plan_job(Study(load_job(job)), out).grid.selection.merged == 1
 
 
 def test_selection_is_balanced_correct_and_grows_by_extension(job, out, tmp_path):

@@ -16,7 +16,7 @@ from torch import nn
 
 from sweep import InputError
 from sweep.models.classes import Classes
-from sweep.models.model import Model, Recipe, model_for_planning
+from sweep.models.model import Model, ModelSpec, model_for_planning
 from tests import nets
 from tests.product.jobs import NETS, results_of, toy_images
 
@@ -35,7 +35,7 @@ class Around(nn.Module):
 
 
 def model_of(function, body=None, **keys):
-    return Model(Recipe(module=Around(function, body), **keys), SHAPE)
+    return Model(ModelSpec(module=Around(function, body), **keys), SHAPE)
 
 
 def in_autocast(body, images):
@@ -84,7 +84,7 @@ def test_an_ambiguous_output_names_the_key_that_settles_it(function, message):
 )
 def test_a_model_in_reduced_precision_runs_in_its_own_type(job, out, function, kind):
     network = Around(function, nets.convnet().to(kind)).eval()
-    assert torch.equal(Model(Recipe(module=network), SHAPE).classifier()(IMAGES), network(IMAGES).float())
+    assert torch.equal(Model(ModelSpec(module=network), SHAPE).classifier()(IMAGES), network(IMAGES).float())
     job["models"] = [{"name": "mine", "module": network, "backend": "torch"}]
     assert results_of(job, out)["success"].sum() >= 5
 
@@ -101,13 +101,13 @@ def quantised_toy():
 @pytest.mark.filterwarnings("ignore")
 def test_a_quantised_module_reaches_another_process_and_its_packed_weights_count(job, out):
     network = quantised_toy()
-    model = Model(Recipe(module=network), SHAPE)
+    model = Model(ModelSpec(module=network), SHAPE)
     script = "import pickle, sys; model, x = pickle.load(sys.stdin.buffer); print(pickle.loads(model)(x).tolist())"
     sent = pickle.dumps((model.pickled(SHAPE, "logits"), IMAGES))
     assert subprocess.check_output([sys.executable, "-c", script], input=sent).decode().strip() == str(
         network(IMAGES).tolist()
     )
-    assert Model(Recipe(module=network), SHAPE).card.model_id == model.card.model_id
+    assert Model(ModelSpec(module=network), SHAPE).card.model_id == model.card.model_id
 
     job |= {
         "models": [{"name": "int8", "module": network}],
@@ -115,7 +115,7 @@ def test_a_quantised_module_reaches_another_process_and_its_packed_weights_count
     }
     assert results_of(job, out)["success"].sum() >= 4
     network[-2].set_weight_bias(network[-2].weight(), network[-2].bias() + 1)
-    assert Model(Recipe(module=network), SHAPE).card.model_id != model.card.model_id
+    assert Model(ModelSpec(module=network), SHAPE).card.model_id != model.card.model_id
 
 
 @pytest.mark.parametrize(
@@ -149,9 +149,9 @@ def headless(name):
 def test_a_feature_extractor_is_refused_until_it_has_a_classifier(name):
     features = headless(name).eval()
     with pytest.raises(InputError, match="feature extractor"):
-        Model(Recipe(module=features), (3, 32, 32))
+        Model(ModelSpec(module=features), (3, 32, 32))
     head = nn.Linear(features(torch.rand(1, 3, 32, 32)).shape[1], 64)
-    assert Model(Recipe(module=nn.Sequential(features, head)), (3, 32, 32)).card.class_count == 64
+    assert Model(ModelSpec(module=nn.Sequential(features, head)), (3, 32, 32)).card.class_count == 64
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,7 @@ def test_a_feature_extractor_is_refused_until_it_has_a_classifier(name):
 def test_published_feature_extractors_are_refused_before_any_download(name):
     for build in (Model, model_for_planning):
         with pytest.raises(InputError, match="feature extractor"):
-            build(Recipe(arch=f"timm/{name}"), SHAPE)
+            build(ModelSpec(arch=f"timm/{name}"), SHAPE)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_published_feature_extractors_are_refused_before_any_download(name):
     ],
 )
 def test_real_logits_are_never_refused(network):
-    assert torch.equal(Model(Recipe(module=network), SHAPE).classifier()(IMAGES), network.eval()(IMAGES))
+    assert torch.equal(Model(ModelSpec(module=network), SHAPE).classifier()(IMAGES), network.eval()(IMAGES))
 
 
 OWN_TORCH, OWN_NUMPY, OWN_PYTHON = torch.Generator(), np.random.default_rng(0), random.Random(0)
@@ -209,7 +209,7 @@ def test_a_checkpoint_may_have_a_wrappers_prefix_and_keys_but_not_another_networ
 
     def logits(content, prefix=None):
         torch.save(content, tmp_path / "a.ckpt")
-        recipe = Recipe(factory=(NETS, "convnet"), weights=tmp_path / "a.ckpt", weights_prefix=prefix)
+        recipe = ModelSpec(factory=(NETS, "convnet"), weights=tmp_path / "a.ckpt", weights_prefix=prefix)
         return Model(recipe, SHAPE).classifier()(IMAGES)
 
     loss = {"loss.weight": torch.ones(5)}

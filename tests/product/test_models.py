@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from sweep import InputError
-from sweep.models.model import Model, Recipe
+from sweep.models.model import Model, ModelSpec
 from tests import nets
 from tests.product.jobs import NETS, assert_same_rows, labels_by, results_of, run, toy_images
 
@@ -14,7 +14,7 @@ SHAPE = (3, 12, 12)
 
 
 def toy_with(weights):
-    return Model(Recipe(factory=(NETS, "convnet"), weights=weights), SHAPE)
+    return Model(ModelSpec(factory=(NETS, "convnet"), weights=weights), SHAPE)
 
 
 def test_checkpoints_load_however_they_were_wrapped(tmp_path):
@@ -70,7 +70,7 @@ def test_train_mode_changes_no_row_and_softmax_is_refused(job, out, tmp_path):
 
 
 def test_a_model_sees_its_normalisation_once():
-    model = Model(Recipe(factory=(NETS, "convnet"), mean=(0.1, 0.2, 0.3), std=(0.5,)), SHAPE)
+    model = Model(ModelSpec(factory=(NETS, "convnet"), mean=(0.1, 0.2, 0.3), std=(0.5,)), SHAPE)
     images = torch.rand(2, *SHAPE)
     expected = nets.convnet().eval()((images - torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1)) / 0.5)
     torch.testing.assert_close(model.classifier()(images), expected)
@@ -94,7 +94,7 @@ def test_an_edit_to_a_factorys_neighbour_makes_a_new_model(tmp_path):
     cards = []
     for text in ("WIDTH = 4", "WIDTH = 4", "WIDTH = 6"):
         (tmp_path / "sizes.py").write_text(text)
-        cards.append(Model(Recipe(factory=(tmp_path / "build.py", "build")), SHAPE).card)
+        cards.append(Model(ModelSpec(factory=(tmp_path / "build.py", "build")), SHAPE).card)
     assert cards[0] == cards[1] and cards[2].class_count == 6 and cards[2].model_id != cards[0].model_id
 
 
@@ -108,7 +108,7 @@ def test_an_edit_to_a_factorys_neighbour_makes_a_new_model(tmp_path):
     ],
 )
 def test_cifar_resnets_reach_their_published_accuracy(data, name, file, published):
-    model = Model(Recipe(arch=name, weights=data / "weights" / file), SHAPE)
+    model = Model(ModelSpec(arch=name, weights=data / "weights" / file), SHAPE)
     test = np.load(data / f"{name.partition('/')[0]}-test.npz")
     images, labels = test["images"][::3], test["labels"][::3]
     assert model.classes.names == test["classes"].tolist()
@@ -120,4 +120,4 @@ def test_cifar_resnets_reach_their_published_accuracy(data, name, file, publishe
 )
 def test_a_model_that_cannot_be_had_is_refused(name, message):
     with pytest.raises(InputError, match=message):
-        Model(Recipe(arch=name), SHAPE)
+        Model(ModelSpec(arch=name), SHAPE)

@@ -168,8 +168,8 @@ def test_a_methods_own_settings_keep_their_case_and_an_imported_class_its_name(j
 
 
 def test_a_modules_own_classes_travel_with_it(tmp_path):
-    from sweep.models.model import Model, Recipe
+    from sweep.models.model import Model, ModelSpec
 
-    (tmp_path / "model").write_bytes(Model(Recipe(module=Scaled(3)), (3, 12, 12)).pickled((3, 12, 12), "logits"))
+    (tmp_path / "model").write_bytes(Model(ModelSpec(module=Scaled(3)), (3, 12, 12)).pickled((3, 12, 12), "logits"))
     script = "import pickle, sys; sys.modules['tests'] = None; print(pickle.load(open('model', 'rb')).network.factor)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) == "3\n"

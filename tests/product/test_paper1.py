@@ -17,7 +17,7 @@ from sweep.engine.batcher import Batcher
 from sweep.job.load import load_job
 from sweep.models.architecture import Architecture
 from sweep.models.zoo import ZOO
-from sweep.planning.outlook import look_ahead
+from sweep.planning.plan import plan_job
 from sweep.planning.study import Study
 from sweep.probes import PROBES
 from sweep.store.parts import scan
@@ -45,7 +45,7 @@ def passes(out):
 
 def test_probes_join_a_finished_store_and_run_once(probed, out, monkeypatch):
     before = results_of(probed | {"probes": []}, out)
-    planned = look_ahead(Study(load_job(probed)), out).probes
+    planned = plan_job(Study(load_job(probed)), out).probes
     monkeypatch.delattr(Batcher, "run")
     summary = run(probed, out)
     assert summary.store.all_results.collect().sort("task_id").equals(before.sort("task_id"))
@@ -141,10 +141,10 @@ def stand_ins(monkeypatch, tmp_path):
 def test_the_plan_of_paper1_is_the_papers_grid(stand_ins, tmp_path, out):
     labels = np.repeat([*published.PAIRS, 0], 12)
     np.savez(tmp_path / "set.npz", images=toy_images(len(labels)), labels=labels)
-    outlook = look_ahead(Study(load_job("paper1", [f"images.path={tmp_path}/set.npz", *stand_ins])), out)
-    assert dict(outlook.grid.cells.select("label", "target").unique().iter_rows()) == published.PAIRS
-    assert (len(outlook.missing), outlook.query_bound) == (12 * 100 * 2, 1200 * (1 + 103_000 * 50 + 5))
-    by_probe = dict(outlook.probes.cells["probe"].value_counts().iter_rows())
+    plan = plan_job(Study(load_job("paper1", [f"images.path={tmp_path}/set.npz", *stand_ins])), out)
+    assert dict(plan.grid.cells.select("label", "target").unique().iter_rows()) == published.PAIRS
+    assert (len(plan.missing), plan.query_bound) == (12 * 100 * 2, 1200 * (1 + 103_000 * 50 + 5))
+    by_probe = dict(plan.probes.cells["probe"].value_counts().iter_rows())
     assert (by_probe["shuffle"], by_probe["transfer"], by_probe["texture"]) == (2000, 2000 * 9 + 600 * 2, 40)
 
 

@@ -17,7 +17,7 @@ from sweep.analyses.report import write_report
 from sweep.cli.jobs import plan_jobs
 from sweep.job.load import load_job
 from sweep.models.zoo import ZOO
-from sweep.planning.outlook import bounds_without_images, look_ahead
+from sweep.planning.plan import bounds_without_images, plan_job
 from sweep.planning.study import Study
 from tests import nets
 from tests.product.jobs import NETS, labels_by, run, toy_images
@@ -49,8 +49,8 @@ def test_a_tiny_run_has_every_table_and_figure(tmp_path, out, monkeypatch):
     monkeypatch.setattr("sweep.analyses.paper1.exhibits", lambda store: ())
     first, second = tiny_job(tmp_path, "many", 8), tiny_job(tmp_path, "few", 3)
     study = Study(load_job(first))
-    outlook = look_ahead(study, out)
-    assert bounds_without_images(study.job, 4)[0] == len(outlook.missing) == 4 * 2 * 3 * (4 * 4 + 2)
+    plan = plan_job(study, out)
+    assert bounds_without_images(study.job, 4)[0] == len(plan.missing) == 4 * 2 * 3 * (4 * 4 + 2)
     assert not run(first, out).failed + run(second | {"defenses": [], "repeats": 1}, out).failed
 
     page = write_report(store := sweep.open(out)).read_text()
@@ -108,7 +108,7 @@ def test_planning_downloads_nothing(job, out, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", str(out))
     monkeypatch.delattr("torch.hub.download_url_to_file")
     study = Study(load_job(job | {"models": [{"name": "shufflenet_v2", "size": 32}]}), download=False)
-    assert len(look_ahead(study, out).missing) == 6 and "not downloaded" in study.subjects[0].model.pending
+    assert len(plan_job(study, out).missing) == 6 and "not downloaded" in study.axes.models[0].pending
 
 
 def test_mgas_surrogates_are_three_from_other_families():

@@ -21,9 +21,9 @@ from sweep.images import pixels
 from sweep.images.arrays import Arrays
 from sweep.job.load import bundled_jobs, load_job
 from sweep.models.downloads import HubFile
-from sweep.models.model import Model, Recipe
+from sweep.models.model import Model, ModelSpec
 from sweep.models.zoo import ZOO, find_architecture
-from sweep.planning.outlook import look_ahead
+from sweep.planning.plan import plan_job
 from sweep.planning.study import Study
 from sweep.store.export import export_images
 from tests import nets
@@ -79,13 +79,13 @@ def photos(data, step):
 def test_resnet50_gets_torchvisions_input_and_top_class_on_real_photos(data):
     job = {"images": {"path": data / "imagenet-100"}, "models": [{"name": "resnet50"}], "attacks": [{"name": "bim"}]}
     study, transform = Study(load_job(job)), torchvision.models.ResNet50_Weights.IMAGENET1K_V1.transforms()
-    theirs, (subject,) = torchvision.models.resnet50().eval(), study.subjects
+    theirs, (model,) = torchvision.models.resnet50().eval(), study.axes.models
     theirs.load_state_dict(safetensors.torch.load_file(ZOO["resnet50"].weights_file()))
-    ours = subject.model.classifier()
-    assert len(study.source.entries) == 100
-    for index, entry in enumerate(study.source.entries):
-        study.read(index)
-        image = torch.from_numpy(study.clean_image(subject, index))[None] / 255
+    ours = model.model.classifier()
+    assert len(study.dataset.source.entries) == 100
+    for index, entry in enumerate(study.dataset.source.entries):
+        study.dataset.read(index)
+        image = torch.from_numpy(study.dataset.clean_image(model, index))[None] / 255
         upright = ImageOps.exif_transpose(Image.open(data / "imagenet-100" / entry.name))
         expected = transform(upright.convert("RGB"))[None]
         torch.testing.assert_close((image - ours.mean) / ours.std, expected)
@@ -101,9 +101,11 @@ def test_an_image_of_the_models_size_keeps_its_pixels_and_its_id(job, tmp_path):
     job["models"], found = [{"name": "shufflenet_v2", "weights": tmp_path / "net.pt"}], []
     for fit in ({}, {"fit": "crop"}):
         study = Study(load_job(job | {"images": {"path": tmp_path / "flat", **fit}}))
-        study.read_ahead([0, 1]), study.read(1)
-        found.append(study.clean_ids(study.subjects[0], [0, 1]))
-        np.testing.assert_array_equal(study.clean_image(study.subjects[0], 0).transpose(1, 2, 0), pictures[0])
+        study.dataset.readable([0, 1])
+        found.append(study.dataset.clean_ids(study.axes.models[0], [0, 1]))
+        np.testing.assert_array_equal(
+            study.dataset.clean_image(study.axes.models[0], 0).transpose(1, 2, 0), pictures[0]
+        )
     assert (found[0] == found[1]).all(axis=1).tolist() == [True, False]
 
 
@@ -117,7 +119,7 @@ def test_a_transformers_classifier_agrees_with_its_pipeline_and_needs_no_network
     transformers = pytest.importorskip("transformers")
     folder = find_architecture(f"hf/{name}").weights_file().parent
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it opened a connection"))
-    model = Model(Recipe(arch=f"hf/{name}"), (3, 1, 1))
+    model = Model(ModelSpec(arch=f"hf/{name}"), (3, 1, 1))
     classifier, pipeline = model.classifier(), transformers.pipeline("image-classification", str(folder))
     assert model.classes.index("n02951358") == 472
     for file in photos(data, 50):
@@ -171,7 +173,7 @@ def test_a_transformers_classifier_takes_weights_in_either_form(hub):
     torch.save(network.state_dict(), hub / "state.pt")
     images = torch.rand(2, 3, 12, 12)
     for file in ("tuned/model.safetensors", "state.pt"):
-        ours = Model(Recipe(arch="hf/some/one", weights=hub / file), (3, 1, 1)).classifier()
+        ours = Model(ModelSpec(arch="hf/some/one", weights=hub / file), (3, 1, 1)).classifier()
         torch.testing.assert_close(ours(images), network.eval()(images * 2 - 1).logits)
 
 
@@ -243,4 +245,4 @@ def test_plan_and_run_say_when_there_are_fewer_images_than_were_asked_for(job, o
     run(job, out)
     assert sentence in " ".join(capfd.readouterr().err.split())
     job["images"]["count"] = 6
-    assert look_ahead(Study(load_job(job)), out).grid.selection.shortfall is None
+    assert plan_job(Study(load_job(job)), out).grid.selection.shortfall is None

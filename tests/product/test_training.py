@@ -11,7 +11,7 @@ from sweep import InputError
 from sweep.driver import scheduler
 from sweep.engine.trainer import Trainer
 from sweep.job.load import load_job
-from sweep.planning.outlook import look_ahead
+from sweep.planning.plan import plan_job
 from sweep.planning.study import Study
 from sweep.store.export import export_weights
 from tests import nets
@@ -46,14 +46,14 @@ def network_from(path):
 
 def test_a_model_is_trained_once_and_is_the_model_of_its_exported_weights(job, out, tmp_path, tasks):
     job["models"][0]["train"] = {"epochs": 3, "rate": 0.001}
-    assert len(look_ahead(Study(load_job(job)), out).trainings) == 1
+    assert len(plan_job(Study(load_job(job)), out).trainings) == 1
     summary = run(job, out)
     assert (summary.models_trained, summary.computed, summary.failed) == (1, 6, 0)
     curve = summary.store.learning_curves.collect()
     assert curve["rate"].to_list() == pytest.approx([0.001, 0.00075, 0.00025]) and not list(out.glob("snapshots/*"))
 
     job["models"][0]["name"], job["attacks"][0]["steps"] = "a/../name", 3
-    assert not look_ahead(Study(load_job(job)), out).trainings
+    assert not plan_job(Study(load_job(job)), out).trainings
     assert run(job, out).computed == 6 and len(tasks) == 1
 
     (file,) = export_weights(sweep.open(out), tmp_path / "taken")

@@ -15,7 +15,7 @@ from sweep import InputError
 from sweep.images import pixels
 from sweep.models.classifier import Classifier
 from sweep.models.downloads import HubFile, WebFile
-from sweep.models.model import Model, Recipe
+from sweep.models.model import Model, ModelSpec
 from sweep.models.zoo import ZOO
 
 IMAGENET = [name for name in ZOO if "/" not in name]
@@ -128,7 +128,7 @@ def test_checkpoints_in_their_published_form_give_the_publishers_logits(name, tm
     original, state = as_published(name)
     path = tmp_path / ("model.safetensors" if name in ("vgg11", "inception_v3") else "model.pth.tar")
     (safetensors.torch.save_file if path.suffix == ".safetensors" else torch.save)(state, path)
-    ours, images = Model(Recipe(arch=name, weights=path), (3, 1, 1)).classifier(), torch.rand(1, 3, *ZOO[name].size)
+    ours, images = Model(ModelSpec(arch=name, weights=path), (3, 1, 1)).classifier(), torch.rand(1, 3, *ZOO[name].size)
     path.unlink()
     expected = original(images)
     expected = expected[0] if isinstance(expected, tuple) else expected
@@ -142,7 +142,7 @@ def test_a_download_is_checked_cached_and_never_replaced_by_other_weights(tmp_pa
 
     def model_from(name):
         monkeypatch.setitem(ZOO, name, replace(ZOO["shufflenet_v2"], source=WebFile((tmp_path / name).as_uri())))
-        return Model(Recipe(arch=name), (3, 1, 1))
+        return Model(ModelSpec(arch=name), (3, 1, 1))
 
     for name in ("absent-00000000.pth", "changed-00000000.pth"):
         with pytest.raises(InputError, match=f"fetch file://.*{name} and save it as .*/checkpoints/{name}"):
@@ -157,7 +157,7 @@ def test_a_download_is_checked_cached_and_never_replaced_by_other_weights(tmp_pa
 
 @pytest.mark.parametrize("name", ["resnet50", "densenet121"])
 def test_published_weights_classify_real_photos(data, name):
-    network = Model(Recipe(arch=name), (3, 1, 1)).classifier()
+    network = Model(ModelSpec(arch=name), (3, 1, 1)).classifier()
     rows = list(csv.DictReader((data / "imagenet-100/labels.csv").read_text().splitlines()))[::4]
     images = [pixels.prepare(pixels.decode(data / "imagenet-100" / row["file"]), (3, 224, 224), "crop") for row in rows]
     predicted = [network(torch.from_numpy(image)[None] / 255).argmax().item() for image in images]
@@ -185,5 +185,5 @@ def test_a_repository_without_safetensors_gives_its_torch_checkpoint(tmp_path, m
     network, images = timm.create_model("test_resnet").eval(), torch.rand(1, 3, 160, 160)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    ours = Model(Recipe(arch="timm/test_resnet.r160_in1k"), (3, 1, 1)).classifier()
+    ours = Model(ModelSpec(arch="timm/test_resnet.r160_in1k"), (3, 1, 1)).classifier()
     assert torch.equal(ours.network(images), network(images))

@@ -1,4 +1,4 @@
-"""What a run would do, and why: `sweep plan`."""
+"""What a run would do, and why, as `sweep plan` prints it."""
 
 import os
 from dataclasses import dataclass
@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import polars as pl
 
 from sweep.job.job import Job
+from sweep.planning.axes import Axes
 from sweep.planning.grid import Grid, plan_grid
 from sweep.planning.predictions import Predictions
 from sweep.planning.probing import ProbePlan, plan_probes
+from sweep.planning.selection import Selector
 from sweep.planning.study import Study
 from sweep.planning.training import Training
 from sweep.store.layout import Layout
@@ -17,47 +19,56 @@ from sweep.store.reader import read_list
 
 
 @dataclass(frozen=True)
-class Outlook:
+class Plan:
+    """A job's work, set against what a store already holds."""
+
     grid: Grid
     done: int
     missing: pl.DataFrame  # the cells to do
     attacks: pl.DataFrame  # one of those for each attack to run
     query_bound: int
-    reasons: dict[str, int]
+    reasons: dict[str, int]  # why the missing cells are missing, with a count for each
     probes: ProbePlan
     trainings: list[Training]
 
 
 def unfinished(grid: Grid, layout: Layout) -> pl.DataFrame:
-    """The cells that have no row. `attacked` marks those whose attack is already stored."""
+    """Gives the cells that have no row. `attacked` marks those whose attack is already stored."""
     stored = scan(layout, "results").select("task_id", "attack_id").collect()
     cells = grid.cells.unique("task_id", keep="first", maintain_order=True)
     missing = cells.join(stored, on="task_id", how="anti", maintain_order="left")
     return missing.with_columns(attacked=pl.col("attack_id").is_in(stored["attack_id"].implode()))
 
 
-def query_bound(study: Study, cells: pl.DataFrame) -> int:
-    counts = cells.unique("attack_id")["choice"].value_counts().iter_rows()
-    return sum(study.job.attacks[choice].settings.query_bound * count for choice, count in counts)
+def query_bound(axes: Axes, cells: pl.DataFrame) -> int:
+    """Gives the most queries that the cells' attacks can make."""
+    counts = cells.unique("attack_id")["attack_index"].value_counts().iter_rows()
+    return sum(axes.attacks[index].settings.query_bound * count for index, count in counts)
 
 
-def look_ahead(study: Study, store: str | os.PathLike[str]) -> Outlook:
+def grid_from_store(study: Study, layout: Layout) -> Grid:
+    """Plans a job's grid on the predictions that a store has now."""
+    study.match_store(layout)
+    predictions = Predictions().load(layout, study.axes.evaluated)
+    return plan_grid(study.axes, Selector(study.axes).select(predictions), predictions)
+
+
+def plan_job(study: Study, store: str | os.PathLike[str]) -> Plan:
     layout = Layout(store)
-    layout.exists()
-    study.adopt_trained(layout)
-    grid = plan_grid(study, Predictions(study, scan(layout, "predictions")))
+    layout.exists()  # It raises for a store that this version cannot read.
+    grid = grid_from_store(study, layout)
     missing = unfinished(grid, layout)
     attacks = missing.filter(~pl.col("attacked"), (pl.col("defense") == "none") | pl.col("adaptive"))
     reasons = missing.select(reason=_reason(layout)).group_by("reason").len().sort("len", "reason", descending=True)
     done = grid.cells["task_id"].n_unique() - len(missing)
-    probes = plan_probes(study, grid, layout, hopeful=True)
+    probes = plan_probes(study.probes, grid, layout, assume_success=True)
     trainings = [each for each in study.trainings.values() if each.model.pending]
-    queries = query_bound(study, attacks) + sum(each.query_bound for each in trainings)
-    return Outlook(grid, done, missing, attacks, queries, dict(reasons.iter_rows()), probes, trainings)
+    queries = query_bound(study.axes, attacks) + sum(each.query_bound for each in trainings)
+    return Plan(grid, done, missing, attacks, queries, dict(reasons.iter_rows()), probes, trainings)
 
 
 def bounds_without_images(job: Job, images: int) -> tuple[int, int]:
-    """Cells and queries, from the job file alone."""
+    """Gives the most cells and queries that a job can have, from its file alone."""
     queries = sum(
         images * count * attack.settings.query_bound
         for attack, defense, count in job.runs_per_image()
@@ -69,7 +80,7 @@ def bounds_without_images(job: Job, images: int) -> tuple[int, int]:
 
 
 def _reason(layout: Layout) -> pl.Expr:
-    """The first axis on which a cell differs from everything in the store."""
+    """Says why a cell has no row, by the first way in which it differs from everything in the store."""
     stored = scan(layout, "results")
 
     def seen(*columns: str, among: pl.LazyFrame = stored) -> pl.Expr:
