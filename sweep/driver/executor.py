@@ -12,7 +12,6 @@ from sweep.driver.pool import LocalPool, Pool
 from sweep.driver.progress import Progress
 from sweep.driver.queues import Queue
 from sweep.driver.scheduler import Scheduler
-from sweep.engine.messages import Reply
 from sweep.kernels.spinning import no_spinning_when_busy
 from sweep.planning.study import Study
 from sweep.store.writer import Writer

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
@@ -31,21 +32,17 @@ def restore_curves(study: Study, writer: Writer) -> None:
         writer.add({"learning_curves": [{"training_id": key, **row} for row in curve]})
 
 
+@dataclass
 class TrainingStage:
     """Trains models on the workers, and stores their weights and learning curves."""
 
-    def __init__(
-        self, study: Study, writer: Writer, executor: Executor, recorder: Recorder, progress: Progress
-    ) -> None:
-        self._study, self._writer, self._executor, self._recorder, self._progress = (
-            study,
-            writer,
-            executor,
-            recorder,
-            progress,
-        )
-        self._running: dict[str, Training] = {}  # by key
-        self._samples: dict[Training, pl.DataFrame] = {}
+    _study: Study
+    _writer: Writer
+    _executor: Executor
+    _recorder: Recorder
+    _progress: Progress
+    _running: dict[str, Training] = field(default_factory=dict)  # by key
+    _samples: dict[Training, pl.DataFrame] = field(default_factory=dict)
 
     def run(self, trainings: Sequence[Training]) -> None:
         """Trains them. A model that fails stays pending, with the reason, and its cells become errors."""
