@@ -10,7 +10,7 @@ from sweep.attacks.base import Attack, AttackKind
 from sweep.attacks.simple import SimpleAttack
 from sweep.defenses.base import Defense
 from sweep.errors import InputError
-from sweep.models.contents import Contents
+from sweep.models.contents import ObjectDigest
 from sweep.models.own_code import OwnCode, digest_of_files
 from sweep.probes.simple import SimpleProbe
 from sweep.settings import Settings
@@ -40,7 +40,7 @@ def load_method(kind: str, file: Path, symbol: str, name: str) -> Any:
 
 def _digest_of_the_rest(method: type, code: OwnCode) -> str:
     """Hashes what a method uses besides its file and the neighbours that this imports at its top, if anything."""
-    contents = Contents().add(method, getattr(method, "settings", None))
+    contents = ObjectDigest().add(method, getattr(method, "settings", None))
     code.imported_by_functions = contents.imported_by_functions
     used = contents.source_files | contents.named_files() | code.imported() | code.files_read
     rest = {each.resolve() for each in used} - {each.resolve() for each in code.hashed}

@@ -22,7 +22,7 @@ _LARGEST_BATCH = 2**30
 
 
 def find_cifar(folder: Path) -> Path | None:
-    """The folder itself, or what torchvision left in it."""
+    """Finds the data in a folder itself, or in what torchvision left there."""
     if any((folder / name).is_file() for name in _MARKS) or all((folder / name).is_file() for name in ("meta", "test")):
         return folder
     found = [folder / name for name in _FOLDERS if (folder / name).is_dir()] or sorted(folder.glob("cifar-10*.tar.gz"))
@@ -73,7 +73,7 @@ def _parse(name: str, content: bytes) -> tuple[np.ndarray, np.ndarray]:
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """The Python version is pickled, and a pickle can name any code."""
+    """Unpickles only arrays, since CIFAR's Python version is pickled and a pickle can name any code."""
 
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("numpy.core", "numpy._core")

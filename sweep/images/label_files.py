@@ -17,7 +17,7 @@ def find_label_file(folder: Path) -> Path | None:
 
 
 def files_by_id(root: Path, ids: set[str]) -> dict[str, str]:
-    """From the first of the usual folders that has any of the images."""
+    """Finds images by their ids, in the first of the usual folders that has any of the images."""
     for folder in (root / name for name in _IMAGE_FOLDERS if (root / name).is_dir()):
         files = [file for file in sorted(folder.iterdir()) if file.stem in ids and file.suffix.lower() in SUFFIXES]
         if files:

@@ -59,7 +59,7 @@ class Shards(Stored):
         return self._groups[self._group_of(index)][0]
 
     def key_of(self, index: int) -> str:
-        """By its place in its own shard, since the shards before it may change."""
+        """Names an image by its place in its own shard, since the shards before it may change."""
         group = self._group_of(index)
         return f"{self._groups[group]} {index - self._first_rows[group]}"
 

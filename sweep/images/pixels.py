@@ -34,7 +34,7 @@ Fit = Literal["crop", "squash"] | Resize
 
 
 def decode(file: Path | IO[bytes]) -> Image.Image:
-    """8-bit RGB, upright by its EXIF tag. Alpha is dropped; gamma and colour profiles are ignored."""
+    """Decodes a file to 8-bit RGB, upright by its EXIF tag. Alpha, gamma and colour profiles are ignored."""
     with Image.open(file, formats=_formats()) as opened:
         _check_size(*opened.size, "it has")
         picture = ImageOps.exif_transpose(opened)
@@ -50,7 +50,7 @@ def decode(file: Path | IO[bytes]) -> Image.Image:
 
 @functools.cache
 def _formats() -> list[str]:
-    """Pillow goes by content and not by name, and would hand PostScript to Ghostscript, which runs it."""
+    """Lists the formats that may be decoded. Pillow would hand PostScript to Ghostscript, which runs it."""
     Image.init()
     return [name for name in Image.ID if name not in ("EPS", "WMF")]
 

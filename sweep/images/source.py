@@ -85,5 +85,5 @@ class Files(Stored):
 
 
 def _storable(name: str) -> str:
-    """A name that is not valid UTF-8 can be opened, but not stored."""
+    """Escapes a file name that is not valid UTF-8, which can be opened but not stored."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

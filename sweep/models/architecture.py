@@ -60,7 +60,7 @@ class Architecture:
 
 
 def builder(function: str, *args: Any, classes_as: str = "classes", **options: Any) -> Callable[[int], nn.Module]:
-    """A deferred call of "module:function"."""
+    """Gives a function that imports "module:function" only when it is called."""
     module, name = function.split(":")
     return lambda classes: getattr(importlib.import_module(module), name)(*args, **{classes_as: classes}, **options)
 
@@ -107,5 +107,5 @@ def timm_architecture(name: str) -> Architecture:
 
 
 def _timm_family(name: str, module: str) -> str:
-    """timm's module, unless that only hosts the model, as `efficientnet` does MobileNetV2."""
+    """Names a model's family by timm's module, unless that only hosts it, as `efficientnet` does MobileNetV2."""
     return module if module in name else re.split(r"v?\d|_", name.removeprefix("tf_"))[0]

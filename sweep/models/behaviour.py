@@ -13,7 +13,7 @@ from torch import nn
 from sweep.images.pixels import Shape
 from sweep.kernels.hazards import Hazards
 from sweep.models.classifier import Classifier, probe_images
-from sweep.models.contents import Contents
+from sweep.models.contents import ObjectDigest
 from sweep.models.operations import Operations
 from sweep.models.own_code import OwnCode, digest_of_files, watching_reads
 
@@ -46,7 +46,7 @@ class Observation:
         self.code, self._stack = code, ExitStack()
         self._read_late: set[Path] = set()
         # Before it runs, since what it may keep of a pass differs between machines.
-        self._contents = Contents() if is_named else Contents().add(network)
+        self._contents = ObjectDigest() if is_named else ObjectDigest().add(network)
         self._is_named, self.generators = is_named, self._contents.generators
         if code:
             code.imported_by_functions = self._contents.imported_by_functions
@@ -72,7 +72,7 @@ class Observation:
         return {each for each in read if not each.name.endswith(_CHECKPOINTS)}
 
     def behaviour(self, classifier: Classifier, shape: Shape, hazards: Hazards, fingerprint: str) -> Behaviour:
-        """`fingerprint` stays its id where that covers all that it depends on."""
+        """Gives the model's ids and digests. Its id is `fingerprint`, unless it depends on more than that covers."""
         imported_late = self.code.imported_late() if self.code else set()
         # The code that the contents reach is in their digest already, without its comments.
         late = {each for each in imported_late | self._read_late if each not in self._contents.source_files}
@@ -95,7 +95,7 @@ class Observation:
 
     def _record(self, classifier: Classifier, shape: Shape) -> tuple[str, bool]:
         """Hashes a pass as for a query, and one as for a gradient, which shows where gradients are cut."""
-        record, asks_for_device = Contents(self._contents.tensor_digests), False
+        record, asks_for_device = ObjectDigest(self._contents.tensor_digests), False
         for count, with_gradient in ((2, False), (1, True)):
             with torch.set_grad_enabled(with_gradient):
                 images = probe_images(count, shape).requires_grad_(with_gradient).clone()

@@ -51,7 +51,7 @@ def count_classes(classifier: Classifier, shape: Shape, generators: Sequence[Any
 
 
 def _are_squashed(classifier: Classifier, images: torch.Tensor, logits: torch.Tensor, origin: Origin) -> bool:
-    """Real logits may lie in [0, 1] too, so it takes a sigmoid or the like after the last layer."""
+    """Tells whether the outputs are probabilities: in [0, 1], and from a sigmoid or the like after the last layer."""
 
     def in_range(values: torch.Tensor) -> bool:
         return bool(((values >= 0) & (values <= 1)).all())
@@ -93,7 +93,7 @@ def _marking_removed_heads(classifier: Classifier, operations: Operations) -> It
 
 
 def _refuse_if_random(classifier: Classifier, images: torch.Tensor, logits: torch.Tensor, own: Sequence[Any]) -> None:
-    """A rare flip would pass any number of repeats, but it cannot come without a draw."""
+    """Refuses a model that draws random numbers. It watches for draws, since repeats would miss a rare flip."""
 
     def states() -> list[Any]:
         of_torch = [each for each in (torch.default_generator, *own) if isinstance(each, torch.Generator)]

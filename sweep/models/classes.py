@@ -35,7 +35,7 @@ def dataset_classes(dataset: str) -> Aliases:
 
 
 def read_class_file(path: Path) -> list[str]:
-    """One name a line, or a JSON list."""
+    """Reads class names from a file that has one a line, or a JSON list."""
     text = read_text(path)
     if path.suffix.lower() != ".json":
         return [line.strip() for line in text.splitlines() if line.strip()]

@@ -47,7 +47,7 @@ class Classifier(nn.Module):
 
 
 def probe_images(count: int, shape: Shape) -> torch.Tensor:
-    """Noise that is the same on every call."""
+    """Gives images of noise to try a model on, the same on every call."""
     return torch.rand((count, *shape), generator=torch.Generator().manual_seed(0))
 
 

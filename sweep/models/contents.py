@@ -27,7 +27,7 @@ _CONFIGURATION = (".json", ".toml", ".yaml", ".yml", ".ini", ".cfg", ".npy", ".n
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-class Contents:
+class ObjectDigest:
     """Hashes what `add` is given. Comments, layout, file names and the version of Python make no difference."""
 
     def __init__(self, tensor_digests: dict[int, tuple[Any, bytes]] | None = None) -> None:
@@ -51,7 +51,7 @@ class Contents:
         # Unlike Path.is_file, this takes any text.
         return {folder / name for folder in folders for name in names if os.path.isfile(folder / name)}  # noqa: PTH113
 
-    def add(self, *values: Any) -> "Contents":
+    def add(self, *values: Any) -> "ObjectDigest":
         waiting: list[Any] = [values]
         while waiting:
             value = waiting.pop()
@@ -176,7 +176,7 @@ class Contents:
         yield from sorted((name, each) for name, each in vars(module).items() if _is_content(name, each))
 
     def _library(self, module: str, name: str) -> tuple[str, ...]:
-        """A well-known library counts by its name, and any other by all its source."""
+        """Gives what stands for a library in the digest: a well-known one's name, or any other's whole source."""
         package = module.partition(".")[0]
         if package in KNOWN_LIBRARIES | sys.stdlib_module_names | self._packages:
             return package, name

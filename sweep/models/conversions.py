@@ -8,7 +8,7 @@ _TIMM_VGG = {"pre_logits.fc1": "classifier.0", "pre_logits.fc2": "classifier.3",
 
 
 def from_timm_vgg(state: State) -> State:
-    """timm holds the hidden linear layers as convolutions."""
+    """Converts weights from timm, which holds the hidden linear layers as convolutions."""
     converted = {}
     for key, tensor in state.items():
         layer, _, kind = key.rpartition(".")
@@ -18,12 +18,12 @@ def from_timm_vgg(state: State) -> State:
 
 
 def from_old_densenet(state: State) -> State:
-    """torchvision's own files still have `norm.1` for `norm1`."""
+    """Renames `norm.1` to `norm1`, since torchvision's own files still have the old keys."""
     return {re.sub(r"(denselayer\d+\.(?:norm|conv))\.(\d)", r"\1\2", key): tensor for key, tensor in state.items()}
 
 
 def without_side_heads(state: State) -> State:
-    """GoogLeNet's and Inception's, which serve only in training."""
+    """Drops the auxiliary heads of GoogLeNet and Inception, which serve only in training."""
     return {key: tensor for key, tensor in state.items() if not key.startswith(("aux1.", "aux2.", "AuxLogits."))}
 
 

@@ -104,7 +104,7 @@ def _without_progress_bar() -> Iterator[None]:
 
 
 def _is_imagenet(names: list[str]) -> bool:
-    """Then wnids name its classes too. Lists differ in how they spell a few."""
+    """Tells whether the classes are ImageNet's, so that wnids name them too. Lists spell a few differently."""
     if len(names) != 1000:
         return False
     return sum(name in known for name, known in zip(names, dataset_classes("imagenet-1k"), strict=True)) > 950

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from sweep.models.contents import Contents
+from sweep.models.contents import ObjectDigest
 
 _SQUASHING = frozenset(("sigmoid", "hardsigmoid", "special_expit", "softmax", "exp", "tanh", "erf"))
 _LAYERS = ("linear", "conv")  # by name, since a quantised layer hides its weights
@@ -30,7 +30,7 @@ class Operations(TorchFunctionMode):
     Results differ between machines in their last bits, so a result counts by its number and not by its values.
     """
 
-    def __init__(self, images: torch.Tensor, record: Contents | None = None) -> None:
+    def __init__(self, images: torch.Tensor, record: ObjectDigest | None = None) -> None:
         super().__init__()
         self.origins = WeakIdKeyDictionary({images: Origin(0, True)})
         self.asks_for_device = False  # then it may do something else on a GPU

@@ -51,8 +51,10 @@ class OwnCode:
         frame = sys._getframe(1)
         while frame.f_back and frame.f_globals.get("__name__", "").startswith(("importlib", "_frozen_importlib")):
             frame = frame.f_back
-        importer = frame.f_globals.get("__name__", "").partition(".")[0]
-        if path is None and (importer in KNOWN_LIBRARIES - {"sweep"} or is_installed(frame.f_code.co_filename)):
+        importer = frame.f_globals.get("__name__", "")
+        is_library = importer.partition(".")[0] in KNOWN_LIBRARIES or is_installed(frame.f_code.co_filename)
+        # That one module of ours imports on behalf of the user's functions.
+        if path is None and is_library and importer != "sweep.models.contents":
             return PathFinder.find_spec(name, self._path)
         return None
 
@@ -149,7 +151,7 @@ def watching_reads(files: set[Path]) -> Iterator[None]:
 
 @functools.cache
 def _listen() -> None:
-    """Once, since an audit hook cannot be removed."""
+    """Installs the hook that sees files being opened. It runs once, since an audit hook cannot be removed."""
 
     def hook(event: str, args: tuple[Any, ...]) -> None:
         if event == "open" and _watchers and isinstance(args[0], str | os.PathLike):

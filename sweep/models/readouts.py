@@ -56,7 +56,7 @@ class Penultimate(nn.Module):
 
 
 def patch_logits(bagnet: Classifier) -> Classifier:
-    """[classes × rows × columns]: BagNet's head at every position, in place of their mean."""
+    """Makes BagNet give its logits at every position, as [classes × rows × columns], in place of their mean."""
     assert isinstance(bagnet.network, nn.Sequential)
     *body, _, _, head = bagnet.network
     assert isinstance(head, nn.Linear)
@@ -67,7 +67,7 @@ def patch_logits(bagnet: Classifier) -> Classifier:
 
 
 def find_layers(classifier: Classifier, shape: Shape) -> tuple[list[str], list[str]]:
-    """The modules that give a feature map or a row of tokens, in the order that they finish; and some evenly spread."""
+    """Names the modules that give a feature map or tokens, in the order that they finish; and a few evenly spread."""
     ran: dict[str, None] = {}
 
     def note(name: str, _: nn.Module, __: object, output: object) -> None:
@@ -92,7 +92,7 @@ def find_layers(classifier: Classifier, shape: Shape) -> tuple[list[str], list[s
 
 
 class LayerMeans(nn.Module):
-    """Side by side: each layer's output, averaged over a feature map's positions or over tokens."""
+    """A network that gives some layers' outputs side by side, each averaged over its positions or tokens."""
 
     def __init__(self, classifier: Classifier, layers: Sequence[str], shape: Shape) -> None:
         super().__init__()

@@ -61,12 +61,12 @@ def _under(state: State, prefix: str) -> State:
 
 
 def _nearest_prefix(state: State, own: State, prefixes: set[str]) -> str:
-    """So that the error names the keys that are really missing."""
+    """Picks the prefix that matches most keys, so that the error names those that are really missing."""
     return max(sorted(prefixes), key=lambda each: sum(each + key in state for key in own))
 
 
 def _wrapped(state: State, own: State) -> State | None:
-    """For a network that is the wrapper, and a checkpoint of what it wraps."""
+    """Fits a checkpoint to a network that wraps the module it was saved from, or gives None."""
     prefix = next(iter(own), "").partition(".")[0] + "."
     wrapped = {prefix + key: tensor for key, tensor in state.items()}
     return wrapped if own and own.keys() <= wrapped.keys() else None
@@ -110,12 +110,12 @@ def load_weights(network: nn.Module, state: State, path: Path) -> None:
 
 
 def is_counter(key: str) -> bool:
-    """Batch norm's count of updates, which has no effect on a trained model."""
+    """Tells whether a key is batch norm's count of updates, which has no effect on a trained model."""
     return key.endswith("num_batches_tracked")
 
 
 def _bare(key: str) -> str:
-    """Without the prefixes that DataParallel and torch.compile add."""
+    """Removes from a key the prefixes that DataParallel and torch.compile add."""
     return re.sub(r"^(module\.)+", "", key.replace("_orig_mod.", ""))
 
 

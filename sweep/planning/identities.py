@@ -15,7 +15,7 @@ from sweep.models.model import Model
 from sweep.models.trained import untrained
 from sweep.store.layout import Layout
 from sweep.store.parts import scan
-from sweep.store.reader import read_images
+from sweep.store.stored_images import read_images
 
 _PREDICTIONS_CHECKED = 8
 _CONFIDENCE_TOLERANCE = 1e-3

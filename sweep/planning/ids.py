@@ -19,7 +19,7 @@ def of_numbers(numbers: np.ndarray) -> np.ndarray:
 
 
 def combine(*parts: np.ndarray) -> np.ndarray:
-    """Order matters, and the parts broadcast."""
+    """Mixes ids into one. Their order matters, and their arrays broadcast."""
     state = of("advsweep")
     for part in parts:
         state = mix64(state ^ part)

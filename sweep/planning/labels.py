@@ -16,7 +16,7 @@ _SAME_LIST = 0.95
 def resolve_labels(
     source: Source, classes: Classes, only: Sequence[str | int], key: str = "images.classes"
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Every image's label; and the same with NONE outside `only`, if that names any class."""
+    """Gives every image's label, and the same with NONE outside the classes in `only`, if that names any."""
     names = source.class_names
     by_name = bool(classes.names) and not _is_the_same_list(names, classes)
 
@@ -37,7 +37,7 @@ def resolve_labels(
 
 
 def _is_the_same_list(names: Sequence[str], classes: Classes) -> bool:
-    """Published lists spell a few names their own way, such as ImageNet's second "crane"; none may be out of place."""
+    """Tells whether a set's classes are the model's, in order. A few may be spelt differently, as in ImageNet."""
     places = []
     for place, name in enumerate(names):
         with contextlib.suppress(InputError):

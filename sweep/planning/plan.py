@@ -13,9 +13,9 @@ from sweep.planning.probing import ProbePlan, plan_probes
 from sweep.planning.selection import Selector
 from sweep.planning.study import Study
 from sweep.planning.training import Training
+from sweep.store.job_lists import JobList
 from sweep.store.layout import Layout
 from sweep.store.parts import scan
-from sweep.store.reader import read_list
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _reason(layout: Layout) -> pl.Expr:
         key = pl.concat_str([pl.col(name).cast(pl.String).fill_null("") for name in columns], separator="\0")
         return key.is_in(among.select(key).unique().collect().to_series().implode())
 
-    asked = [read_list(layout, file).lazy().select("task_id") for file in layout.job_files()]
+    asked = [JobList(layout, file).cells("task_id").lazy() for file in layout.job_files()]
     tests = {
         "failed before": seen("task_id", among=scan(layout, "errors")),
         "new defense, on a stored attack": pl.col("attacked"),

@@ -31,7 +31,7 @@ class Targets:
             self.goal = f"class {index}"
 
     def resolve(self, images: np.ndarray, labels: np.ndarray, draws: np.ndarray) -> np.ndarray:
-        """One target per row, or NONE. `draws` are two random words a row; a label of NONE is not known yet."""
+        """Gives a target for each row, or NONE. `draws` has two random words a row. An unknown label is NONE."""
         count = self._classes.count
         if self._given == "random":
             # The label matters only on a clash, so models that disagree about an unlabelled image share a target.

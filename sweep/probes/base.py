@@ -28,7 +28,7 @@ class Observers(Enum):
 
 @dataclass(frozen=True)
 class Pair:
-    """[C, H, W] in [0, 1]. For a baseline, `adversarial` is the clean image too."""
+    """An adversarial image and its clean original, [C, H, W] in [0, 1]. For a baseline, both are the clean one."""
 
     clean: torch.Tensor
     adversarial: torch.Tensor
@@ -52,15 +52,15 @@ class Probe(Settings, ABC):
 
     @property
     def reads(self) -> str:
-        """Or one of `sweep.models.readouts`."""
+        """What it reads of the observer: "logits", or one of the outputs in `sweep.models.readouts`."""
         return "logits"
 
     def for_model(self, card: ModelCard) -> Self:
-        """With whatever depends on the observer filled in."""
+        """Gives a copy with the settings that depend on the observer filled in."""
         return self
 
     def fitted(self, shape: Shape, mean: tuple[float, ...]) -> Self:
-        """With the defaults that follow from the image's shape and the observer's mean pixel filled in."""
+        """Gives a copy with the defaults that follow from the image's shape and the observer's mean pixel."""
         return self
 
     def view_shape(self, shape: Shape) -> Shape:
@@ -68,11 +68,11 @@ class Probe(Settings, ABC):
 
     @abstractmethod
     def plan(self, shape: Shape, is_baseline: bool) -> Columns:
-        """What tells the views apart, one entry a view. Views with the same `tile` stand together."""
+        """Lists the views as columns that tell them apart. Views with the same `tile` stand together."""
 
     @abstractmethod
     def views(self, pair: Pair, tile: int, plan: Columns) -> torch.Tensor:
-        """The [0, 1] images for some entries of the plan, all of one tile size."""
+        """Makes the [0, 1] images for some entries of the plan, all of one tile size."""
 
     def measure(self, outputs: torch.Tensor, pair: Pair, plan: Columns, network: nn.Module) -> Columns:
         """Columns of the store's `measurements`."""
@@ -89,6 +89,6 @@ class Probe(Settings, ABC):
 
 
 def product(**axes: object) -> Columns:
-    """Every combination, the last axis changing fastest."""
+    """Lists every combination of the axes' values, the last axis changing fastest."""
     grids = np.meshgrid(*map(np.asarray, axes.values()), indexing="ij")
     return {name: grid.ravel() for name, grid in zip(axes, grids, strict=True)}

@@ -45,6 +45,6 @@ class Boost(TiledProbe):
 
 @functools.lru_cache(4)
 def gaussian(seed: int, shape: tuple[int, ...]) -> np.ndarray:
-    """The control, which like a tile order is drawn once."""
+    """Draws the Gaussian noise that serves as a control. It depends on the seed alone, not on the image."""
     uniform = Draws(np.array([seed], dtype=np.uint64), np.zeros(1)).uniform("control", *shape)[0]
     return scipy.special.ndtri(uniform.clip(1e-12)).astype(np.float32)

@@ -32,7 +32,7 @@ class Heatmap(Probe):
         return replace(self, window=window, stride=self.stride or max(1, round(scaled(8, shape))))
 
     def plan(self, shape: Shape, is_baseline: bool) -> Columns:
-        """`y` and `x` are a window's centre."""
+        """Lists the windows. `y` and `x` are a window's centre."""
         if is_baseline:
             return product(tile=0, y=0, x=0)
         y, x = (range(min(self.stride, length) // 2, length, self.stride) for length in shape[1:])

@@ -25,7 +25,7 @@ class SimpleProbe(Probe, ABC):
 
     @abstractmethod
     def view(self, image: torch.Tensor, value: float) -> torch.Tensor:
-        """[C, H, W] in [0, 1], in and out."""
+        """Makes the view of an image for one value. Both are [C, H, W] in [0, 1]."""
 
     def plan(self, shape: Shape, is_baseline: bool) -> Columns:
         return product(tile=0, value=self.values)

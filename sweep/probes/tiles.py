@@ -19,7 +19,7 @@ UNSHUFFLED = 0
 
 
 def scaled(length: float, shape: Shape) -> float:
-    """A length that paper 1 gives for its 224 px images."""
+    """Scales a length that paper 1 gives for its 224 px images to this image's size."""
     return length * min(shape[1:]) / PAPER_SIDE
 
 

@@ -9,7 +9,7 @@ from sweep.store import checksums
 
 @dataclass(frozen=True)
 class Contents:
-    """A file is written before it is named here, and its name is taken out before it is deleted."""
+    """The store's list of its files. A file is written before it is named here, and unnamed before it is deleted."""
 
     files: frozenset[str] = frozenset()
     # Where each job that was started came from. See `sweep.driver.job_names`.

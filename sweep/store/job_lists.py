@@ -16,7 +16,7 @@ from sweep.store.layout import Layout
 
 @dataclass
 class JobList:
-    """It is read once and whole, so that its notes and cells are of one version while a driver replaces it."""
+    """One job's list. It is read once and whole, so its notes and cells agree even while a driver replaces it."""
 
     layout: Layout
     file: str

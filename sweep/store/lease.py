@@ -111,7 +111,7 @@ class Lease:
 
 
 def last_heartbeat(layout: Layout) -> dict[str, Any]:
-    """With `live`. Empty if the last run ended in order."""
+    """Gives the last run's heartbeat, and whether it is `live`. It is empty if that run ended in order."""
     claims = filter(None, (_read_claim(layout, file) for file in _claims(layout)))
     if not (claim := max(claims, key=lambda claim: claim["time"], default=None)):
         return {}
@@ -133,7 +133,7 @@ def _read_claim(layout: Layout, file: str) -> dict[str, Any] | None:
 
 
 def _has_died_here(claim: dict[str, Any]) -> bool:
-    """So that a run resumes at once on the same machine."""
+    """Tells whether a claim's process on this machine has ended, so that a run can resume at once."""
     if (claim["host"], claim["space"]) != (socket.gethostname(), _process_space()):
         return False
     try:

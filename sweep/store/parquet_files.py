@@ -17,7 +17,7 @@ DECODING_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException, OSErr
 
 
 def encode(table: pa.Table, pieces: Mapping[str, int], row_group_size: int | None = None, **options: Any) -> bytes:
-    """`pieces` has the checksum of what each piece decodes to, and goes in the footer."""
+    """Writes Parquet. `pieces` has the checksum of what each piece decodes to, and goes in the footer."""
     with pq.ParquetWriter(file := io.BytesIO(), table.schema, write_page_checksum=True, **options) as writer:
         writer.write_table(table, row_group_size)
         writer.add_key_value_metadata({"pieces": json.dumps(pieces), "checksum": checksums.BLANK})

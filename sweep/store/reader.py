@@ -18,17 +18,10 @@ from sweep.store.sql import run_query
 from sweep.store.stored_images import read_images
 from sweep.store.tables import JOB_CELLS, JOB_NOTES, JOB_PROBES, NAMES, TABLES
 
-__all__ = ["VIEWS", "Store", "read_images", "read_list"]
-
 VIEWS = (
     *("results", "all_results", "traces", "errors", "all_errors", "models", "predictions", "runs", "cells"),
     *("robustness", "accuracy", "trained_models", "learning_curves", "probe_cells", *PROBE_COLUMNS),
 )
-
-
-def read_list(layout: Layout, file: str) -> pl.DataFrame:
-    """Reads a job's cells or probe cells."""
-    return JobList(layout, file).cells()
 
 
 class Store:
@@ -57,7 +50,7 @@ class Store:
 
     @property
     def results_by_job(self) -> pl.LazyFrame:
-        """With a `job` column. A cell is listed once for each job and goal that asks for it."""
+        """The results with a `job` column. A cell is listed once for each job and goal that asks for it."""
         asked, stored = self.cells.select("job", "task_id", *NAMES), self.all_results.drop(*NAMES)
         return asked.join(stored, on="task_id", maintain_order="left").select("job", *TABLES["results"])
 
@@ -76,7 +69,7 @@ class Store:
 
     @property
     def errors(self) -> pl.LazyFrame:
-        """Those of each job's latest run, which tried every earlier failure again."""
+        """The errors of each job's latest run, which tried every earlier failure again."""
         latest = self.all_errors.filter(pl.col("run_id").is_in([notes["run_id"] for notes in self.jobs.values()]))
         return latest.join(self.all_results, on="task_id", how="anti", maintain_order="left")
 
@@ -108,7 +101,7 @@ class Store:
 
     @property
     def trained_models(self) -> pl.LazyFrame:
-        """`weights` is the path of a safetensors file with the network's state dict."""
+        """The models that the jobs trained. `weights` is the path of a safetensors file with the state dict."""
         rows = self._noted("trained_models").collect()
         files = list(map(self.layout.weights, rows["training_id"]))
         for file in files:
@@ -129,7 +122,7 @@ class Store:
         """What the jobs' probes ask for, once their attacks have run."""
         files = {name: self.layout.job_probes(name) for name in self.jobs}
         listed = [
-            read_list(self.layout, file).with_columns(job=pl.lit(name))
+            JobList(self.layout, file).cells().with_columns(job=pl.lit(name))
             for name, file in files.items()
             if self.layout.expects(file)
         ]
@@ -146,7 +139,7 @@ class Store:
 
     @property
     def own_probes(self) -> list[str]:
-        """Users' own, which have a table each like the built-in ones."""
+        """The names of users' own probes, which have a table each like the built-in ones."""
         return sorted(set(self.probe_cells.select("probe").unique().collect().to_series()) - set(PROBE_COLUMNS))
 
     def __getattr__(self, name: str) -> pl.LazyFrame:
@@ -155,11 +148,11 @@ class Store:
         return self.probe(name)
 
     def adversarial_image(self, attack_id: str) -> np.ndarray:
-        """uint8 [H, W, C]."""
+        """Gives an attack's image, as uint8 [H, W, C]."""
         return self._only(self.adversarial_images([attack_id]), f"attack_id {attack_id!r}")
 
     def clean_image(self, clean_id: str) -> np.ndarray:
-        """uint8 [H, W, C], as the model saw it."""
+        """Gives a clean image as the model saw it, as uint8 [H, W, C]."""
         return self._only(self.clean_images([clean_id]), f"clean_id {clean_id!r}")
 
     def adversarial_images(self, attack_ids: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
@@ -170,11 +163,11 @@ class Store:
         return read_images(self.layout, "clean_images", clean_ids)
 
     def defended_images(self, task_ids: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
-        """As a preprocessor left them. They are kept only for each model's and attack's first success."""
+        """Yields images as a preprocessor left them. Only each model's and attack's first success has these."""
         return read_images(self.layout, "defended_images", task_ids)
 
     def query(self, sql: str) -> pl.DataFrame:
-        """One SELECT, in Polars' SQL."""
+        """Runs one SELECT, in Polars' SQL."""
         return run_query(self, sql, VIEWS)
 
     def _noted(self, table: str) -> pl.LazyFrame:

@@ -109,11 +109,11 @@ def _from_blocks(blocks: list[Mapping[str, Any]], schema: dict[str, pl.DataType]
 
 
 def pack_image(image: np.ndarray) -> dict[str, Any]:
-    """From [C, H, W] to a row, whose bytes run row by row with the channels interleaved."""
+    """Turns a [C, H, W] image into a row, whose bytes run row by row with the channels interleaved."""
     channels, height, width = image.shape
     return {"channels": channels, "height": height, "width": width, "pixels": image.transpose(1, 2, 0).tobytes()}
 
 
 def unpack_image(row: Mapping[str, Any]) -> np.ndarray:
-    """From a row to [H, W, C]."""
+    """Turns a row into an [H, W, C] image."""
     return np.frombuffer(row["pixels"], np.uint8).reshape(row["height"], row["width"], row["channels"]).copy()

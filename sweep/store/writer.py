@@ -36,7 +36,7 @@ Rows = Mapping[str, list[dict[str, Any]]]
 
 
 class Writer:
-    """It holds the store from its making. `mending.open_for_writing` makes one, and `with` starts it taking rows."""
+    """The one writer of a store, which it holds until closed. `open_for_writing` makes it, and `with` starts it."""
 
     def __init__(self, place: str | os.PathLike[str]) -> None:
         self.layout = layout = Layout(place)
@@ -239,7 +239,7 @@ class Writer:
         for_each(update, list(snapshots))
 
     def _seal(self) -> None:
-        """Safe to kill at any point: a part's name says which entries its table no longer needs."""
+        """Moves the journal's rows into parts. A kill is safe, as a part's name says which entries it replaces."""
         entries, parts = self.layout.entries(), []
         for table in TABLES:
             if frames := self._unsealed.pop(table, None):

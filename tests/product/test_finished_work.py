@@ -11,6 +11,7 @@ import torch
 import sweep
 from sweep import InputError
 from sweep.attacks import ATTACKS
+from sweep.cli.jobs import plan_jobs
 from sweep.driver.training import TrainingStage
 from sweep.store import pruning
 from sweep.store.folder import Folder
@@ -43,6 +44,8 @@ def test_another_file_of_the_same_name_is_refused_while_the_first_exists(study, 
     rows = results_of(first, out)
     with pytest.raises(InputError, match=f"already has a job named 'study', from {first}.*a `name` of its own"):
         run(second, out)
+    with pytest.raises(InputError, match=f"already has a job named 'study', from {first}"):
+        plan_jobs([second], str(out), [], with_estimate=False)
     assert_same_rows(sweep.open(out).results.collect(), rows)
 
     copy = shutil.copytree(tmp_path / "project", tmp_path / "copy")
