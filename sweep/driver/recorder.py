@@ -71,7 +71,7 @@ class ProbePart(NamedTuple):
 
 
 class Recorder:
-    """Writes the rows of one run. Whoever makes a task puts what it is for in `awaited`, under the task's key."""
+    """Writes the rows of one run. Whoever queues a task puts what it is for in `awaited`, under the task's key."""
 
     def __init__(self, writer: Writer, progress: Progress) -> None:
         self.run_id, self.errors, self.predictions = uuid.uuid4().hex, 0, Predictions()

@@ -41,20 +41,19 @@ class Work:
             yield Cell(stored, *self._pipelines[name, index], Goal(label, target, tau), *rest)
 
     def prediction_queues(self, requests: list[PredictionRequest]) -> list[Queue]:
+        """Queues clean images to classify. The requests of a model that has no weights fail at once."""
         by_model: dict[Model, dict[str, PredictionRequest]] = defaultdict(dict)
-        asked: set[str] = set()
-        for request in requests:
-            # Two models with the same weights have the same predictions, and only one of them is asked.
-            if (key := next(iter(request.defenses))) not in asked:
-                asked.add(key)
+        # By prediction id, since two models with the same weights ask for the same predictions.
+        for key, request in {next(iter(each.defenses)): each for each in requests}.items():
+            self._recorder.awaited[key] = request
+            if request.model.pending:
+                self._recorder.record(Failure(key, request.model.pending))
+            else:
                 by_model[request.model][key] = request
-        queues = []
-        for model, own in by_model.items():
-            tasks = self._prediction_tasks(own, model.pending)
-            queues.append(Queue(Lane(model.key()), tasks, len(own), self._recorder.record))
-            if model.pending:
-                queues.pop().fail(model.pending)
-        return queues
+        return [
+            Queue(Lane(model.key()), self._prediction_tasks(own), len(own), self._recorder.record)
+            for model, own in by_model.items()
+        ]
 
     def cell_queues(self, frame: pl.DataFrame) -> list[Queue]:
         """Records the cells that need no worker, and queues the rest."""
@@ -63,10 +62,9 @@ class Work:
         stored, fresh = frame.filter("attacked"), frame.remove("attacked")
         # Interrupted attacks go first. The rows of an attack are together, with the undefended one in front.
         fresh = fresh.sort(~pl.col("attack_id").is_in(saved), "repeat", "image_index", "attack_id", "defense_index")
-        lanes = fresh.with_columns(queried=pl.coalesce("derived_model_id", "model_id"))
-        attacks = map(
-            self._attack_queue, lanes.partition_by("model", "queried", "attack", "surrogates", "through_index")
-        )
+        fresh = fresh.with_columns(queried=pl.coalesce("derived_model_id", "model_id"))
+        lanes = fresh.partition_by("model", "queried", "attack", "surrogates", "through_index")
+        attacks = map(self._attack_queue, lanes)
         # Cheap lanes go first, so that a long run has results to look at early.
         return sorted([*self._judge_queues(stored), *attacks], key=lambda queue: queue.query_bound / len(queue))
 
@@ -111,12 +109,9 @@ class Work:
                 self._recorder.not_attacked([cell], status, search)
         return frame[left]
 
-    def _prediction_tasks(
-        self, requests: dict[str, PredictionRequest], pending: str | None
-    ) -> Iterator[Task | Failure]:
+    def _prediction_tasks(self, requests: dict[str, PredictionRequest]) -> Iterator[Task | Failure]:
         for key, request in requests.items():
-            self._recorder.awaited[key] = request
-            clean = Failure(key, pending) if pending else self._load(key, request.model, request.image)
+            clean = self._load(key, request.model, request.image)
             yield clean if isinstance(clean, Failure) else JudgeTask(key, clean, tuple(request.defenses.values()))
 
     def _attack_queue(self, frame: pl.DataFrame) -> Queue:
