@@ -45,7 +45,7 @@ class Penultimate(nn.Module):
     def __init__(self, classifier: Classifier, head: str) -> None:
         super().__init__()
         self.classifier, self.head = classifier, classifier.network.get_submodule(head)
-        self.allows_fast_backend = classifier.allows_fast_backend
+        self.allows_fast_backend, self.quantised = classifier.allows_fast_backend, classifier.quantised
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         seen: list[torch.Tensor] = []
@@ -97,7 +97,7 @@ class LayerMeans(nn.Module):
     def __init__(self, classifier: Classifier, layers: Sequence[str], shape: Shape) -> None:
         super().__init__()
         self.classifier, self.layers = classifier, layers
-        self.allows_fast_backend = classifier.allows_fast_backend
+        self.allows_fast_backend, self.quantised = classifier.allows_fast_backend, classifier.quantised
         self.widths = [means.shape[1] for means in self._means(torch.zeros(1, *shape))]
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
