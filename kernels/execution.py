@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -53,7 +54,8 @@ class Runner:
         self.device, self.shape = example.device, example.shape
         self.network = network.to(self.device).eval().requires_grad_(False)
         noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0)).to(self.device)
-        self._sample = torch.stack([example, (example + (noise - 0.5) / 8).clamp(0, 1), noise])
+        # The first is for gradients, and has noise because rounding decides a smooth image's ties in max pooling.
+        self._sample = torch.stack([(example + (noise - 0.5) / 8).clamp(0, 1), example, noise])
         # The libraries' own layers draw no random numbers in eval mode, and treat each image by itself.
         self._is_own_code = not is_library_code(self.network)
         self._hazards = find_hazards(self.network, example, try_batches=self._is_own_code)
@@ -137,10 +139,10 @@ class Runner:
 
     def score(self, images: torch.Tensor, *, check: bool = False) -> torch.Tensor:
         """Gives logits from the fastest back end. Now and then, or with `check`, some are compared with `plain`."""
-        with self._watching(backend := self.scores):
-            logits = backend.forward(images)
-        with self._sampling(backend, len(images), check) as rows:
-            if rows:
+        backend = self.scores
+        logits = self._guarded(backend, backend.forward, images)
+        if rows := self._rows_to_check(backend, len(images), check):
+            with self._checking():
                 self.require(backend, same_logits(logits[rows], self.plain(images[rows])))
         return logits
 
@@ -148,18 +150,16 @@ class Runner:
         self, images: torch.Tensor, objective: Forward, *, check: bool = False
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Gives logits, and each image's gradient of `objective(logits)`. They are checked as `score`'s are."""
-        with self._watching(backend := self.gradients):
-            logits, gradient = _differentiate(backend.forward, images, objective)
-        with self._sampling(backend, len(images), check) as rows:
+        backend = self.gradients
+        logits, gradient = self._guarded(backend, _differentiate, backend.forward, images, objective)
+        if rows := self._rows_to_check(backend, len(images), check):
 
             def of_rows(own: torch.Tensor) -> torch.Tensor:
                 return objective(logits.index_put((torch.tensor(rows, device=self.device),), own))
 
-            if rows:
-                expected = self._plain_gradient(images[rows], of_rows)
-                self.require(
-                    backend, same_logits(logits[rows], expected[0]) and same_gradients(gradient[rows], expected[1])
-                )
+            with self._checking():
+                expected, slopes = self._plain_gradient(images[rows], of_rows)
+                self.require(backend, same_logits(logits[rows], expected) and same_gradients(gradient[rows], slopes))
         return logits, gradient
 
     def fast_backends(self) -> list[Backend]:
@@ -211,26 +211,29 @@ class Runner:
     def _plain_gradient(self, images: torch.Tensor, objective: Forward) -> tuple[torch.Tensor, torch.Tensor]:
         return _differentiate(self._plain_forward, images, objective)
 
-    @contextmanager
-    def _watching(self, backend: Backend) -> Iterator[None]:
+    def _guarded(self, backend: Backend, function: Callable[..., Any], *arguments: Any) -> Any:
         """An error in a fast back end need not be the model's."""
         try:
-            yield
+            return function(*arguments)
         except Exception as error:
             if backend.name == PLAIN or is_out_of_memory(error):
                 raise
             self._fall_back(f"{backend.name} is no longer used: {_first_line(error)}")
 
-    @contextmanager
-    def _sampling(self, backend: Backend, count: int, forced: bool) -> Iterator[list[int]]:
-        """Gives the rows of a batch that are to be checked now, which is usually none."""
-        start, is_early = time.perf_counter(), self._is_own_code and self._queries_checked < _CLOSELY_WATCHED
-        if backend.name == PLAIN or not (forced or is_early or start > self._next_check):
-            yield []
-            return
+    def _rows_to_check(self, backend: Backend, count: int, forced: bool) -> list[int]:
+        """Gives the rows of a batch that are to be compared with the plain module now, which is usually none."""
+        is_early = self._is_own_code and self._queries_checked < _CLOSELY_WATCHED
+        if backend.name == PLAIN or not (forced or is_early or time.perf_counter() > self._next_check):
+            return []
         rows = list(range(min(count, _MOST_REPEATS))) if is_early else [self._queries_checked % count]
         self._queries_checked += len(rows)
-        yield rows
+        return rows
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        """Puts the next check off for as long as keeps checking to its share of the time."""
+        start = time.perf_counter()
+        yield
         self._next_check = start + (time.perf_counter() - start) / _CHECKING_SHARE
 
 

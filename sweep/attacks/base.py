@@ -108,7 +108,7 @@ class Ask:
     def each(self, name: str) -> np.ndarray:
         """Gives one of those four with a value for each image."""
         value = getattr(self, name)
-        return value if isinstance(value, np.ndarray) else np.full(len(self.owner), value)
+        return value if isinstance(value, np.ndarray) else np.array([value]).repeat(len(self.owner))
 
     @classmethod
     def join(cls, *asks: "Ask") -> "Ask":

@@ -51,20 +51,22 @@ class Goals(Rows):
         """
         # In float64, so that a float32 score does not depend on its place in the batch.
         logits = logits.double()
-        lead, score, safety = _lead(logits, self)[0], log_odds(logits, self), logit_margin(logits)
-        met = torch.minimum(lead, score - to_device(logits, self.least_odds)) > safety
-        found = torch.stack([torch.where(safety.isfinite(), score, torch.nan), lead, met]).float().cpu().numpy()
+        found = torch.stack([log_odds(logits, self), _lead(logits, self)[0], logit_margin(logits)])
+        score, lead, safety = found.cpu().numpy()
+        with np.errstate(invalid="ignore"):
+            met = np.minimum(lead, score - self.least_odds) > safety
+        score = np.where(np.isfinite(safety), score, np.nan).astype(np.float32)
         any_wrong_class = ~self.targeted & np.isinf(self.least_odds)
-        return found[0], np.where(any_wrong_class, found[1], found[0]), found[2] > 0
+        return score, np.where(any_wrong_class, lead.astype(np.float32), score), met
 
     def are_reached(self, logits: torch.Tensor) -> np.ndarray:
         """Gives the verdict on each image. A tie is no success.
 
         It asks at most half of the lead that `assess` does, so that rounding cannot take an attack's success away.
         """
-        lead, compared = _lead(logits.double(), self)
+        lead, *compared = _lead(logits.double(), self)
         is_confident = log_odds(logits.double(), self) >= to_device(logits, self.least_odds)
-        return ((lead > logit_margin(compared) / 2) & is_confident).cpu().numpy()
+        return ((lead > logit_margin(torch.stack(compared, dim=1)) / 2) & is_confident).cpu().numpy()
 
 
 Loss = Callable[[torch.Tensor, Goals], torch.Tensor]  # from [N, classes] to one value an image, higher nearer the goal
@@ -73,8 +75,7 @@ Loss = Callable[[torch.Tensor, Goals], torch.Tensor]  # from [N, classes] to one
 def log_odds(logits: torch.Tensor, goals: Goals) -> torch.Tensor:
     """The default loss. It orders images as the probability does, but never saturates or underflows."""
     own = to_device(logits, goals.own_class)
-    odds = _log_odds_of(logits, own)
-    score = torch.where(to_device(logits, goals.targeted), odds, -odds)
+    score = _signed(_log_odds_of(logits, own), goals)
     # Untargeted with a tau, some one wrong class has to become confident: lowering the label is not enough.
     if (needs_a_rival := ~goals.targeted & np.isfinite(goals.least_odds)).any():
         rival = logits.scatter(1, own[:, None], -torch.inf).argmax(dim=1)
@@ -87,14 +88,19 @@ def margin(logits: torch.Tensor, goals: Goals) -> torch.Tensor:
     return _lead(logits, goals, goals.rival)[0]
 
 
-def _lead(logits: torch.Tensor, goals: Goals, rival: np.ndarray | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+def _lead(logits: torch.Tensor, goals: Goals, rival: np.ndarray | None = None) -> tuple[torch.Tensor, ...]:
     """Gives the wanted class's lead, and the two logits that it is the difference of."""
     place = to_device(logits, goals.own_class)[:, None]
     own, other = logits.gather(1, place)[:, 0], logits.scatter(1, place, -torch.inf).amax(dim=1)
     if rival is not None and (rival != NO_RIVAL).any():
         named = logits.gather(1, to_device(logits, rival.clip(0))[:, None])[:, 0]
         other = torch.where(to_device(logits, rival != NO_RIVAL), named, other)
-    return torch.where(to_device(logits, goals.targeted), own - other, other - own), torch.stack([own, other], dim=1)
+    return _signed(own - other, goals), own, other
+
+
+def _signed(values: torch.Tensor, goals: Goals) -> torch.Tensor:
+    """What speaks for a target is progress, and what speaks for the label is the opposite."""
+    return values * to_device(values, 2 * goals.targeted.astype(np.int8) - 1)
 
 
 def _log_odds_of(logits: torch.Tensor, chosen: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,7 @@
 """Answers an ask: makes its images a block at a time, and runs them through the model in batches."""
 
 import logging
-from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -52,7 +51,8 @@ class Oracle:
 
         A score is NaN where a model's values were not finite.
         """
-        goals, losses, runner = replace(goals.take(ask.owner), rival=ask.each("rival")), ask.each("loss"), self._runner
+        goals, runner = goals.take(ask.owner), self._runner
+        goals.rival[:] = ask.rival
         is_scored = ask.each("without_gradient")[paid] | (feedback is not Feedback.GRADIENTS)
         scored, differentiated = paid[is_scored], paid[~is_scored]
         gradient, logits = None, []
@@ -61,20 +61,23 @@ class Oracle:
 
         def add_gradient(runner: Runner, rows: np.ndarray, images: torch.Tensor) -> torch.Tensor:
             assert gradient is not None
-            batch, slopes = self._differentiate(runner, images, partial(_loss, losses[rows], goals.take(rows)))
+            batch, slopes = self._differentiate(
+                runner, images, partial(_loss, ask.each("loss")[rows], goals.take(rows))
+            )
             gradient.index_add_(0, to_device(gradient, rows), slopes)
             return batch
 
-        for _, images in self._batches(ask, scored, lambda: runner.scores):
+        # A back end is built only once it has images to take.
+        for _, images in self._batches(ask, scored, runner.scores) if len(scored) else ():
             logits.append(runner.score(self._defended(images)))
             self.queries += len(images)
             yield
-        for rows, images in self._batches(ask, differentiated, lambda: runner.gradients):
+        for rows, images in self._batches(ask, differentiated, runner.gradients) if len(differentiated) else ():
             logits.append(add_gradient(runner, rows, images))
             self.queries += len(images)
             yield
-        for surrogate in self._surrogates:
-            for rows, images in self._batches(ask, free, partial(getattr, surrogate, "gradients")):
+        for surrogate in self._surrogates if len(free) else ():
+            for rows, images in self._batches(ask, free, surrogate.gradients):
                 with torch_threads(self._threads):
                     add_gradient(surrogate, rows, images)
                 yield
@@ -82,12 +85,13 @@ class Oracle:
         score, margin, loss = np.full((3, len(ask.owner)), -np.inf, dtype=np.float32)
         answers = Answers(np.zeros(len(ask.owner), dtype=bool), score, margin, loss, gradient=gradient)
         if logits:
-            rows, found = np.concatenate([scored, differentiated]), torch.cat(logits)
-            answers.logits = found.new_zeros((len(ask.owner), found.shape[1])).index_copy_(
-                0, to_device(found, rows), found
-            )
-            score[rows], margin[rows], answers.met[rows] = goals.take(rows).assess(found)
-            loss[rows] = score[rows] if ask.loss is log_odds else _loss(losses[rows], goals.take(rows), found).cpu()
+            rows, answers.logits = np.concatenate([scored, differentiated]), torch.cat(logits)
+            found = answers.logits
+            if len(rows) < len(ask.owner) or (len(scored) and len(differentiated)):
+                everyone = found.new_zeros((len(ask.owner), found.shape[1]))
+                goals, answers.logits = goals.take(rows), everyone.index_copy_(0, to_device(found, rows), found)
+            score[rows], margin[rows], answers.met[rows] = goals.assess(found)
+            loss[rows] = score[rows] if ask.loss is log_odds else _loss(ask.each("loss")[rows], goals, found).cpu()
         if gradient is not None:
             answers.grad_linf = largest(gradient).cpu().numpy()
             score[~np.isfinite(answers.grad_linf)] = np.nan
@@ -142,11 +146,8 @@ class Oracle:
         logits, slopes = runner.input_gradient(defended, loss)
         return logits, torch.autograd.grad(defended, images, slopes)[0]
 
-    def _batches(
-        self, ask: Ask, rows: np.ndarray, backend: Callable[[], Backend]
-    ) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
-        """A back end is built only if it has images to take."""
-        size = backend().batch_size if len(rows) else 1
+    def _batches(self, ask: Ask, rows: np.ndarray, backend: Backend) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+        size = backend.batch_size
         block = size * max(1, BLOCK_VALUES // (size * self._runner.shape.numel()))
         for start in range(0, len(rows), block):
             chosen = rows[start : start + block]
