@@ -42,8 +42,9 @@ def test_bim_on_resnet50_as_in_paper_1(data, out):
     rows = results_of(job, out)
     assert set(rows["label"]) <= set(PAPER_PAIRS)
     # torchattacks, on the 35 images that are correct when clean: 32 reach the target, and 22 do so with 0.999.
-    counts = len(rows), (rows["predicted"] == rows["target"]).sum(), rows["success"].sum()
-    assert counts == pytest.approx((35, 32, 22), abs=3)
+    # It gives its last iterate, so ours, which keeps a success that it passed, must do at least as well.
+    assert len(rows) == pytest.approx(35, abs=3)
+    assert (rows["predicted"] == rows["target"]).sum() >= 32 and rows["success"].sum() >= 22
 
 
 def test_the_demo_has_successes_that_hold_in_a_fresh_process(tmp_path):
