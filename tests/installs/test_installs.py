@@ -101,7 +101,7 @@ def test_no_file_in_the_working_folder_hides_anything_from_the_command(installed
 
 
 def test_no_file_beside_a_script_hides_anything_nor_does_a_folder_named_sweep(installed, tmp_path):
-    # Python itself gives a script's `import sweep` a sweep.py that lies to_device it, and puts any file before a
+    # Python itself gives a script's `import sweep` a sweep.py that lies beside it, and puts any file before a
     # namespace package, wherever that is on the path.
     folders = [each for each in installed.packages.iterdir() if each.is_dir()]
     namespaces = [each.name for each in folders if not (each / "__init__.py").exists()]
