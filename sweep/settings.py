@@ -11,9 +11,15 @@ from sweep.errors import InputError
 LARGEST_COUNT = 10**12
 
 
-def setting(default: Any, help: str, *, low: float | None = None, high: float | None = None) -> Any:
-    """A field with its help text and its inclusive limits."""
-    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high})
+def setting(
+    default: Any, help: str, *, low: float | None = None, high: float | None = None, added: bool = False
+) -> Any:
+    """Makes a field with its help text and its inclusive limits.
+
+    A setting that is `added` to a released method stays out of the ids while it has its default, so that no cell runs
+    again.
+    """
+    return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high, "added": added})
 
 
 def fraction(text: str) -> float:
@@ -72,4 +78,8 @@ class Settings:
         check_pixel_distance(key, getattr(self, key), whole_level=True)
 
     def canonical(self) -> str:
-        return json.dumps(dataclasses.asdict(self), sort_keys=True, separators=(",", ":"))
+        values = dataclasses.asdict(self)
+        for field in dataclasses.fields(self):
+            if field.metadata.get("added") and values[field.name] == field.default:
+                del values[field.name]
+        return json.dumps(values, sort_keys=True, separators=(",", ":"))

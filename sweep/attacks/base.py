@@ -145,7 +145,13 @@ class AttackKind:
     width: ClassVar[int] = 1  # images that a cell typically asks for at once
     stops_at_goal: ClassVar[bool] = True
     asks_8_bit_images: ClassVar[bool] = True  # if not, an image counts as a success only once it is rounded
+    leaves_the_ball: ClassVar[bool] = False  # it asks about images outside its bound, which are no successes
     takes_a_start: ClassVar[bool] = False
+
+    @classmethod
+    def for_settings(cls, settings: Any) -> type["AttackKind"]:
+        """Gives the attack to run, where some settings call for another algorithm under the same name."""
+        return cls
 
     @classmethod
     def batched(cls) -> "Attack":

@@ -28,7 +28,10 @@ class BimSettings(BoundedSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.alpha is None:
-            self.fill("alpha", self.bound / 255 / min(4, self.steps))
+            self.fill("alpha", float(self.threat.radius[0]) / 255 / min(4, self.steps))
+        self.check_alpha()
+
+    def check_alpha(self) -> None:
         self.fill("alpha", meant_level(self.alpha))
         check_pixel_distance("alpha", self.alpha, whole_level=False)
         if round(self.alpha * self.steps * 255, 6) < 1:
@@ -53,6 +56,7 @@ class BimState(Rows):
 
     levels: torch.Tensor  # floats in 0..255
     step: np.ndarray
+    is_whole: np.ndarray  # every iterate has 8 bits
 
 
 class Bim(Attack[BimSettings, BimState]):
@@ -65,7 +69,8 @@ class Bim(Attack[BimSettings, BimState]):
     stops_at_goal = asks_8_bit_images = False
 
     def start(self, cells: Cells, settings: Sequence[BimSettings]) -> BimState:
-        return BimState(cells.clean.float(), np.array([each.alpha * 255 for each in settings], dtype=np.float32))
+        step = np.array([each.alpha * 255 for each in settings], dtype=np.float32)
+        return BimState(cells.clean.float(), step, (step % 1 == 0) & ~cells.threat.is_l2)
 
     def ask(self, cells: Cells, state: BimState) -> Ask:
         return Ask(np.arange(len(cells)), lambda rows: take(state.levels, rows).div_(255))
@@ -79,4 +84,4 @@ class Bim(Attack[BimSettings, BimState]):
         return take(state.levels, rows)
 
     def stays_on_levels(self, state: BimState) -> np.ndarray:
-        return state.step % 1 == 0
+        return state.is_whole

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ class Stage:
     attack: type[AttackKind]
     settings: AttackSettings
     start: np.ndarray | None = None  # an 8-bit image to begin at, for an attack that takes one
+    name: str | None = None  # for the `stage` column; by default the attack's
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class StageResult:
     findings: dict[str, np.ndarray]  # see `Attack.findings`
 
 
-Stages = Generator[Stage, StageResult, None]
+Stages = Generator[Stage, StageResult, Any]
 
 
 @dataclass(frozen=True)

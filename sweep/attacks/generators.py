@@ -119,7 +119,7 @@ class GeneratorAttack(AttackKind, BlackBoxSettings, ABC):
     @classmethod
     def batched(cls) -> Attack:
         traits = {name: getattr(cls, name) for name in AttackKind.__annotations__ if hasattr(cls, name)}
-        return type(cls.__name__, (_FloatGenerators if cls.feedback is Feedback.LABELS else _Generators,), traits)()
+        return type(cls.__name__, (_Generators if cls.stops_at_goal else _FloatGenerators,), traits)()
 
 
 class Program:

@@ -83,9 +83,24 @@ def log_odds(logits: torch.Tensor, goals: Goals) -> torch.Tensor:
     return score
 
 
+def cross_entropy(logits: torch.Tensor, goals: Goals) -> torch.Tensor:
+    """The log-odds of the goal or, where one is named, of the rival. Each orders images as the cross-entropy does."""
+    if not (is_named := goals.rival != NO_RIVAL).any():
+        return log_odds(logits, goals)
+    of_rival = _log_odds_of(logits, to_device(logits, goals.rival.clip(0)))
+    return torch.where(to_device(logits, is_named), of_rival, log_odds(logits, goals))
+
+
 def margin(logits: torch.Tensor, goals: Goals) -> torch.Tensor:
     """The loss of Carlini and Wagner: the rival's logit less the label's, or the target's less the rival's."""
     return _lead(logits, goals, goals.rival)[0]
+
+
+def dlr(logits: torch.Tensor, goals: Goals) -> torch.Tensor:
+    """The difference of logits ratio of Croce and Hein: the margin, over the spread of the top four logits."""
+    top = logits.topk(4, dim=1).values
+    lower = torch.where(to_device(logits, goals.rival == NO_RIVAL), top[:, 2], (top[:, 2] + top[:, 3]) / 2)
+    return margin(logits, goals) / (top[:, 0] - lower + 1e-12)
 
 
 def _lead(logits: torch.Tensor, goals: Goals, rival: np.ndarray | None = None) -> tuple[torch.Tensor, ...]:

@@ -1,16 +1,24 @@
-"""Projected gradient descent (Madry et al., 2018): BIM from a uniformly random 8-bit image within the bound."""
+"""Projected gradient descent (Madry et al., 2018): BIM from a random image within the bound, in L∞ or L2."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sweep.attacks.base import Cells
 from sweep.attacks.bim import Bim, BimSettings, BimState
+from sweep.attacks.settings import NormSettings
+from sweep.errors import InputError
 from sweep.settings import LARGEST_COUNT, setting
 
 
 @dataclass(frozen=True)
-class PgdSettings(BimSettings):
+class PgdSettings(NormSettings, BimSettings):
     steps: int = setting(10, "gradient steps, all of which run", low=1, high=LARGEST_COUNT)
+
+    def check_alpha(self) -> None:
+        if self.norm == "linf":
+            super().check_alpha()
+        elif self.alpha <= 0:
+            raise InputError("alpha: must be above 0")
 
 
 class Pgd(Bim):

@@ -4,13 +4,15 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from sweep.attacks.threat import Threat
+from sweep.errors import InputError
 from sweep.settings import LARGEST_COUNT, Settings, setting
 
 ROUNDING_QUERIES = 12  # the most that one search for an 8-bit success makes; see `sweep.engine.rounding`
 ROUNDING_SPACING = 2**0.25  # how much the queries must grow between two searches
+_LARGEST_L2 = 10_000
 
 
 def with_rounding(queries: int) -> int:
@@ -60,6 +62,9 @@ class BoundedSettings(AttackSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.check_eps()
+
+    def check_eps(self) -> None:
         self.fill_level("eps")
 
     @cached_property
@@ -70,6 +75,31 @@ class BoundedSettings(AttackSettings):
     def bound(self) -> int:
         """The most 8-bit levels that a value may move."""
         return int(self.threat.radius[0])
+
+
+@dataclass(frozen=True)
+class NormSettings(BoundedSettings):
+    """The settings of an attack that can be bounded in either norm."""
+
+    default_eps: ClassVar[float] = 8 / 255
+
+    eps: float = setting(None, "the bound on [0, 1] pixels. In L∞ it is whole 8-bit levels; in L2 the default is 0.5")
+    norm: Literal["linf", "l2"] = setting("linf", "the norm of eps", added=True)
+
+    def __post_init__(self) -> None:
+        if self.eps is None:
+            self.fill("eps", self.default_eps if self.norm == "linf" else 0.5)
+        super().__post_init__()
+
+    def check_eps(self) -> None:
+        if self.norm == "linf":
+            super().check_eps()
+        elif not 1 / 255 <= self.eps <= _LARGEST_L2:
+            raise InputError(f"eps: in L2 it must be from 1/255, which moves one value by a level, to {_LARGEST_L2:,}")
+
+    @cached_property
+    def threat(self) -> Threat:
+        return Threat(self.norm, self.eps)
 
 
 @dataclass(frozen=True)

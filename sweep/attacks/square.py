@@ -12,22 +12,22 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
+from sweep.attacks.base import Answers, Ask, Attack, AttackKind, Cells, Feedback
 from sweep.attacks.rows import Rows
-from sweep.attacks.settings import BlackBoxSettings, BoundedSettings, eps_setting
+from sweep.attacks.settings import BlackBoxSettings, NormSettings
+from sweep.attacks.square_l2 import SquareL2, square_sides
 from sweep.kernels.tensors import take, to_device, view_rows
 from sweep.settings import setting
 
-# A square's area halves at each of these shares of the budget.
-HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000]) / 10_000
-
 
 @dataclass(frozen=True)
-class SquareSettings(BlackBoxSettings, BoundedSettings):
-    default_max_queries = 10_000
+class SquareSettings(BlackBoxSettings, NormSettings):
+    default_max_queries, default_eps = 10_000, 0.05
 
-    eps: float = eps_setting(0.05)
     area: float = setting(0.05, "the first squares' share of the image, the paper's p", low=1e-6, high=1)
+    schedule: int | None = setting(
+        None, "the queries over which squares shrink; by default the budget", low=1, added=True
+    )
 
     def queries_in(self, iterations: int) -> int:
         return 1 + iterations
@@ -44,12 +44,16 @@ class SquareState(Rows):
 
 
 class Square(Attack[SquareSettings, SquareState]):
-    """Square attack: on scores alone, a random search over squares of ±eps within an L∞ bound."""
+    """Square attack: on scores alone, a random search over squares of ±eps within an L∞ bound; or its L2 form."""
 
     name = "square"
     revision = 1
     settings = SquareSettings
     feedback = Feedback.SCORES
+
+    @classmethod
+    def for_settings(cls, settings: SquareSettings) -> type[AttackKind]:
+        return SquareL2 if settings.norm == "l2" else cls
 
     def start(self, cells: Cells, settings: Sequence[SquareSettings]) -> SquareState:
         channels, _, width = cells.shape
@@ -58,7 +62,7 @@ class Square(Attack[SquareSettings, SquareState]):
             pixels=_painted(cells.clean, stripes * cells.bound.reshape(-1, 1, 1, 1)),
             score=np.full(len(cells), -np.inf, dtype=np.float32),
             area=np.array([each.area for each in settings]),
-            budget=np.array([each.query_bound for each in settings]),
+            budget=np.array([each.schedule or each.query_bound for each in settings]),
         )
 
     def ask(self, cells: Cells, state: SquareState) -> Ask:
@@ -87,12 +91,14 @@ class Square(Attack[SquareSettings, SquareState]):
             state.score[cell] = answers.margin[cell]
         return cells.rounds > 0
 
+    def findings(self, state: SquareState, row: int) -> dict[str, np.ndarray]:
+        return {"best_margin": state.score[row].copy()}
+
 
 def _window(cells: Cells, state: SquareState) -> torch.Tensor:
     """[cells, C, positions] in a flat plane. A square smaller than the batch's largest repeats its last pixels."""
     extent = np.array(cells.shape[1:])
-    area = state.area / 2.0 ** np.searchsorted(HALVINGS, cells.steps / state.budget)
-    side = np.clip(np.rint(np.sqrt(area * extent.prod())), 1, max(1, extent.min() - 1)).astype(np.int64)[:, None]
+    side = np.clip(square_sides(cells, state.area, state.budget), 1, max(1, extent.min() - 1))[:, None]
     corner = cells.draws().below("corner", extent - side + 1, 2)
     lines = to_device(cells.clean, corner[..., None] + np.minimum(np.arange(side.max()), side - 1)[:, None])
     return (

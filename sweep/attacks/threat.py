@@ -38,7 +38,7 @@ class Threat(Rows):
     def columns(self) -> dict[str, Any]:
         """Gives what the store records of one threat."""
         eps = float(self.eps[0])
-        return {"eps": None if np.isinf(eps) else eps if self.is_l2[0] else meant_level(eps)}
+        return {"norm": str(self.norm[0]), "eps": None if np.isinf(eps) else eps if self.is_l2[0] else meant_level(eps)}
 
     def distance(self, noise: torch.Tensor) -> np.ndarray:
         """Gives the length of each perturbation, in the unit that it came in."""

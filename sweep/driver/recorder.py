@@ -22,7 +22,7 @@ from sweep.store.writer import Writer
 
 Row = dict[str, Any]
 # The columns that come from an attack's run. The rows that judge its image under several defenses share them.
-RUN_COLUMNS = ("stop_reason", "queries", "steps", "seconds", "backend", "device", "zero_gradients")
+RUN_COLUMNS = ("stop_reason", "stage", "queries", "steps", "seconds", "backend", "device", "zero_gradients")
 _JUDGED = ("success", "predicted", "confidence", "p_label", "p_target", "defended_noise_rate")
 _PREDICTED = ("predicted", "confidence", "top5", "repeatable")
 _IN_ERRORS = ("task_id", "model", "image", "attack", "defense")

@@ -113,6 +113,7 @@ class AttackRun:
     trace: np.ndarray  # one row per point: queries, score, met, l2, linf
     backend: str
     zero_gradients: int | None = None
+    stage: str | None = None  # of an ensemble: the one that succeeded
     logits: np.ndarray | None = None  # the plain model's, of the adversarial image behind the first defense
 
 

@@ -18,6 +18,8 @@ from sweep.engine.ledger import Ledger
 from sweep.engine.oracle import Oracle
 from sweep.kernels.tensors import take
 
+_NEARLY_INSIDE = 1.05  # times the bound
+
 
 @dataclass
 class PassedSuccesses(Rows):
@@ -34,13 +36,26 @@ class PassedSuccesses(Rows):
         )
 
     def keep(
-        self, cells: Cells, ledger: Ledger, ask: Ask, answers: Answers, is_whole: np.ndarray, oracle: Oracle
+        self,
+        cells: Cells,
+        ledger: Ledger,
+        ask: Ask,
+        answers: Answers,
+        is_whole: np.ndarray,
+        oracle: Oracle,
+        strays: bool,
     ) -> None:
         """Records the successes among the images of one ask. `is_whole` marks the cells whose images have 8 bits."""
         assert answers.score is not None
         score, met = answers.score.copy(), answers.met.copy()
         rows = np.flatnonzero(np.isfinite(score) & ~is_whole[ask.owner])
-        met[rows], is_new = False, ~ledger.best_met[ask.owner[rows]]
+        met[rows] = False
+        if strays and len(rows):
+            threat = cells.threat.take(ask.owner[rows])
+            reach = threat.distance(ask.images(rows).mul(255).sub_(take(cells.clean, ask.owner[rows]))) / threat.radius
+            # A success just outside the ball may well survive being projected onto it.
+            score[rows[reach > 1 + 1e-4]], rows = -np.inf, rows[reach <= _NEARLY_INSIDE]
+        is_new = ~ledger.best_met[ask.owner[rows]]
         # An attack that stops at the goal goes on until a float success survives rounding.
         if len(rows := rows[answers.met[rows] | (is_new & self.ends_at_iterate[ask.owner[rows]])]):
             cell, levels = ask.owner[rows], ask.images(rows) * 255
@@ -48,7 +63,10 @@ class PassedSuccesses(Rows):
             for at in np.flatnonzero(answers.met[rows]):
                 if score[rows[at]] > self.score[cell[at]]:
                     self.image[cell[at]], self.score[cell[at]] = rounded[at], score[rows[at]]
-            is_due = ~ledger.best_met[cell]
+            met[rows] = answers.met[rows] & (
+                is_same := (levels - rounded).flatten(1).abs().amax(dim=1).cpu().numpy() < 1e-3
+            )
+            is_due = ~ledger.best_met[cell] & ~is_same
             if is_due.any() and answers.gradient is not None and not oracle.is_defended:
                 is_due &= _is_within_reach(answers.take(rows), levels - rounded, cells.goals.take(cell))
             if len(due := np.flatnonzero(is_due)):

@@ -137,7 +137,7 @@ class Running(Rows):
         improved = np.zeros(len(self.cells), dtype=bool)
         if self.passed is not None:
             is_whole = np.broadcast_to(attack.stays_on_levels(self.state), len(self.cells))
-            self.passed.keep(self.cells, self.ledger, ask, answers, is_whole, oracle)
+            self.passed.keep(self.cells, self.ledger, ask, answers, is_whole, oracle, attack.leaves_the_ball)
             return answers, improved
         if self.rounding is None:
             self.ledger.keep_highest(ask, answers.score, answers.met)

@@ -22,7 +22,7 @@ class StagedCell:
     """The stage that a cell is in, and the results of those before it."""
 
     def __init__(self, kind: type[AttackKind], task: AttackTask, *, has_fallen_back: bool = False) -> None:
-        self.task, self.kind, self.stage_task = task, kind, task
+        self.task, self.kind, self.stage_task = task, kind.for_settings(task.settings), task
         self._has_fallen_back = has_fallen_back
         self._finished: list[tuple[AttackRun, Arrays]] = []
         self.is_ensemble = isinstance(task.settings, Ensemble)
@@ -75,7 +75,10 @@ class StagedCell:
                 f"each stage must keep to the ensemble's norm and eps, and {stage.attack.__name__} does not"
             )
         seed = Draws(np.array([self.task.seed], np.uint64), np.array([len(self._finished)])).bits("stage")[0]
-        self.kind = stage.attack
+        self.kind, self._stage_name = (
+            stage.attack.for_settings(stage.settings),
+            stage.name or getattr(stage.attack, "name", None),
+        )
         self.stage_task = replace(self.task, settings=stage.settings, seed=int(seed), start=stage.start)
 
     def _joined(self, stop: Stop) -> AttackRun:
@@ -93,6 +96,7 @@ class StagedCell:
             name: sum(getattr(run, name) or 0 for run in runs)
             for name in ("queries", "steps", "seconds", "zero_gradients")
         }
+        totals["stage"] = self._stage_name if stop is Stop.GOAL else None
         return replace(
             runs[-1], adversarial=best.adversarial, stop_reason=stop.name.lower(), trace=trace, logits=None, **totals
         )

@@ -19,7 +19,7 @@ def _columns(*groups: tuple[str, pl.DataType]) -> dict[str, pl.DataType]:
 CELL = _columns(
     ("task_id attack_id model model_id dataset image image_id clean_id", _TEXT),
     ("label target seed repeat", _INTEGER),
-    ("label_source goal attack feedback attack_params", _TEXT),
+    ("label_source goal attack feedback attack_params norm", _TEXT),
     ("eps tau", _REAL),
     ("max_queries", _INTEGER),
     ("defense defense_params", _TEXT),
@@ -53,7 +53,7 @@ TABLES = {
     "traces": _columns(("attack_id", _TEXT), ("queries", _INTEGER), ("score l2 linf", _REAL), ("met", _FLAG)),
     "results": CELL
     | _columns(
-        ("status stop_reason", _TEXT),
+        ("status stop_reason stage", _TEXT),
         ("success", _FLAG),
         ("predicted", _INTEGER),
         ("confidence p_label p_target", _REAL),
