@@ -10,14 +10,12 @@ from sweep.analyses.budgets import NORMS, Progress, customary_l2
 from sweep.analyses.exhibit import Exhibit
 from sweep.analyses.labels import bound_label
 from sweep.settings import meant_level
-from sweep.store.robustness import USUAL_LINF
-
-_NORM_NAMES = {"l2": "L2", "linf": "L∞"}
+from sweep.store.robustness import NORM_NAMES, USUAL_LINF
 
 
 @dataclass(frozen=True)
 class Distances:
-    """What counts as near, on [0, 1] pixels. By default L2 follows the image size, and L∞ is the largest eps."""
+    """What counts as near, on [0, 1] pixels. By default it is the largest eps in that norm, if there is one."""
 
     l2: float | None = None
     linf: float | None = None
@@ -42,15 +40,17 @@ def budget_exhibits(
         return
 
     sizes = models.select("model_id", pl.col("channels") * pl.col("height") * pl.col("width")).iter_rows()
-    l2 = {model_id: near.l2 or customary_l2(values) for model_id, values in sizes}
-    linf = meant_level(near.linf) if near.linf else max(results["eps"].drop_nulls(), default=USUAL_LINF)
-    within = {"l2": pl.col("l2") <= pl.col("model_id").replace_strict(l2), "linf": pl.col("linf") <= linf + 1e-12}
+    largest = dict(results.group_by("norm").agg(pl.max("eps")).iter_rows())
+    l2 = {model_id: near.l2 or largest.get("l2") or customary_l2(values) for model_id, values in sizes}
+    linf = meant_level(near.linf) if near.linf else largest.get("linf") or USUAL_LINF
+    nearest = {"l2": pl.col("model_id").replace_strict(l2, return_dtype=pl.Float64), "linf": pl.lit(linf)}
+    within = {norm: pl.col(norm) <= limit + 1e-12 for norm, limit in nearest.items()}
     l2_of = {name: l2[model_id] for name, model_id in models.select("model", "model_id").iter_rows()}
     limits = {"l2": _l2_limits(l2_of), "linf": f"L∞ ≤ {bound_label(linf)}"}
 
     distances = progress.distances()
     for norm in NORMS:
-        name, steps = _NORM_NAMES[norm], progress.successes(within[norm])
+        name, steps = NORM_NAMES[norm], progress.successes(within[norm])
         own = distances.drop(column for column in distances.columns if ({*NORMS} - {norm}) & {*column.split("_")})
         yield Exhibit(
             f"{norm}_by_queries",

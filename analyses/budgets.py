@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from sweep.analyses.labels import GROUP
-from sweep.analyses.rates import ATTACKED, UNDEFENDED
+from sweep.analyses.rates import ATTACKED, CUT_OFF, UNDEFENDED
 
 NORMS = ("l2", "linf")
 _POINTS_PER_DECADE = 12
@@ -54,9 +54,8 @@ class Progress:
 
     def at_equal_budgets(self, within: dict[str, pl.Expr]) -> pl.DataFrame:
         """A group has no row for a budget that some of its runs were stopped short of."""
-        stopped = pl.col("stop_reason").is_in(["max_queries", "steps"])
         allowed = pl.when(pl.col("stop_reason") == "max_queries").then("max_queries").otherwise("queries")
-        reach = self._runs.group_by("group").agg(reach=allowed.filter(stopped).min())
+        reach = self._runs.group_by("group").agg(reach=allowed.filter(CUT_OFF).min())
         decades = range(2, math.ceil(math.log10(max(1, *self._runs["queries"]))) + 1)
         budgets = sorted({10**decade for decade in decades} | set(self._runs["max_queries"].drop_nulls()))
         points = reach.join(pl.DataFrame({"queries": budgets}, {"queries": pl.Int64}), how="cross")

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator
 import polars as pl
 from scipy.special import bdtr
 
-from sweep.analyses.labels import defense_labels, labelled
-from sweep.analyses.rates import ATTACKED, UNDEFENDED, on_shared_images, without_collapsed
+from sweep.analyses.labels import defense_labels, labelled, threat_label
+from sweep.analyses.rates import ATTACKED, CUT_OFF, UNDEFENDED, on_shared_images, without_collapsed
 from sweep.store.clean import clean_counts
 from sweep.store.parts import scan
 from sweep.store.reader import Store
-from sweep.store.shown import EPS_LEVELS
+from sweep.store.robustness import ENSEMBLES
+from sweep.store.shown import with_bound
 
 _LEVEL = 0.05
 _VISIBLE_GAP = 0.1
@@ -23,9 +24,12 @@ _FRONT = "model", "defense_label", "goal"
 _COLUMNS = (
     *("job", "model", "model_id", "goal", "tau", "attack", "attack_id", "attack_params", "feedback", "eps"),
     *("defense", "defense_params", "adaptive", "image_id", "status", "success", "stop_reason", "queries"),
-    *("zero_gradients", "clean_id", "label", "target", "repeat", "clean_predicted"),
+    *("zero_gradients", "clean_id", "label", "target", "repeat", "clean_predicted", "norm", "stage"),
 )
 _WHITE_BOX = pl.col("feedback") == "gradients"
+# These ensembles ask for gradients, but have a random search on scores among their stages.
+_HAS_RANDOM_SEARCH = pl.col("method").is_in(ENSEMBLES)
+_BY_RANDOM_SEARCH = pl.col("stage").str.starts_with("square").fill_null(False)
 _FACED = UNDEFENDED | pl.col("adaptive")  # the row judges the very thing that was attacked
 
 
@@ -33,10 +37,12 @@ def cautions(store: Store) -> Iterator[str]:
     """One for each kind and job: its plainest case, and how many more there are."""
     counts = clean_counts(store)
     yield from _collapsed(counts)
+    stored = with_bound(store.results_by_job.select(_COLUMNS).collect())
     # The other signs would only mislead about a model that has collapsed.
-    results = without_collapsed(labelled(store.results_by_job.select(_COLUMNS).collect()), counts).filter(ATTACKED)
+    results = without_collapsed(labelled(stored), counts).filter(ATTACKED)
     checks: list[Callable[[pl.DataFrame], list[str]]] = [
         _black_box_wins,
+        _random_search_wins,
         _success_falls_with_eps,
         _vanishing_gradients,
         _still_rising,
@@ -72,20 +78,39 @@ def _against(row: dict) -> str:
     return row["model"] + ("" if row["defense_label"] == "none" else f" with {row['defense_label']}")
 
 
+def _bound(row: dict, column: str = "bound") -> str:
+    return threat_label(row["norm"], row[column])
+
+
 def _black_box_wins(rows: pl.DataFrame) -> list[str]:
+    success = pl.col("success")
     broken = {
-        name: pl.col("success").filter(kind).max() for name, kind in (("white", _WHITE_BOX), ("black", ~_WHITE_BOX))
+        "white": (success & ~_BY_RANDOM_SEARCH).filter(_WHITE_BOX).max(),
+        "black": success.filter(~_WHITE_BOX).max(),
     }
-    images = rows.filter(_FACED).group_by(*_FRONT, EPS_LEVELS, "image_id").agg(**broken).drop_nulls()
-    counts = images.group_by(*_FRONT, "levels").agg(
+    images = rows.filter(_FACED).group_by(*_FRONT, "norm", "bound", "image_id").agg(**broken).drop_nulls()
+    counts = images.group_by(*_FRONT, "norm", "bound").agg(
         wins=(pl.col("black") & ~pl.col("white")).sum(), losses=(pl.col("white") & ~pl.col("black")).sum()
     )
     return [
-        f"against {_against(row)} at {row['levels']}/255, black-box attacks break {row['wins']} images that no "
+        f"against {_against(row)} at {_bound(row)}, black-box attacks break {row['wins']} images that no "
         f"white-box attack does, and miss only {row['losses']}. The gradients mislead, or the steps are too few: raise "
         "`steps`, and trust the worst case over the white-box figure."
-        for row in counts.sort("wins", *_FRONT, descending=True).to_dicts()
+        for row in counts.sort("wins", *_FRONT, "norm", "bound", descending=True).to_dicts()
         if _is_more_than_chance(row["wins"], row["losses"])
+    ]
+
+
+def _random_search_wins(rows: pl.DataFrame) -> list[str]:
+    """An ensemble's random search meets only the images that its gradients left, so its wins need no paired test."""
+    runs = rows.filter(_FACED, _HAS_RANDOM_SEARCH).group_by(*_FRONT, "attack")
+    counts = runs.agg(wins=(pl.col("success") & _BY_RANDOM_SEARCH).sum(), runs=pl.len())
+    return [
+        f"{row['attack']} broke {_against(row)} by random search in {row['wins']} runs of {row['runs']}, after its "
+        "gradients had failed. So the gradients mislead, and an attack made for this model may break more: add square "
+        "with a larger `max_queries`, or move what hides them into a defense with adaptive = true."
+        for row in counts.sort("wins", *_FRONT, "attack", descending=True).to_dicts()
+        if row["wins"] >= max(2, _NOTABLE_SHARE * row["runs"])
     ]
 
 
@@ -95,24 +120,24 @@ def _success_falls_with_eps(rows: pl.DataFrame) -> list[str]:
         text: json.dumps({key: value for key, value in json.loads(text).items() if key not in ("eps", "alpha")})
         for text in bounded["attack_params"].unique()
     }
-    keys = [*_FRONT, "method", "others"]
+    keys = [*_FRONT, "method", "others", "norm"]
     images = (
         bounded.with_columns(others=pl.col("attack_params").replace(others))
-        .group_by(*keys, "image_id", EPS_LEVELS)
+        .group_by(*keys, "image_id", "bound")
         .agg(pl.col("success").mean())
-        .sort("levels")
-        .with_columns(pl.col("success", "levels").shift().over(*keys, "image_id").name.suffix("_before"))
+        .sort("bound")
+        .with_columns(pl.col("success", "bound").shift().over(*keys, "image_id").name.suffix("_before"))
     )
     change = pl.col("success") - pl.col("success_before")
     counts = (
         images.drop_nulls()
-        .group_by(*keys, "levels", "levels_before")
+        .group_by(*keys, "bound", "bound_before")
         .agg(lost=(change < 0).sum(), won=(change > 0).sum())
     )
     return [
-        f"{row['method']} against {_against(row)} does worse at {row['levels']}/255 than at "
-        f"{row['levels_before']}/255, on {row['lost']} images. A wider bound includes the narrower one, so the attack "
-        "is failing: try a smaller `alpha`, more steps, or another attack."
+        f"{row['method']} against {_against(row)} does worse at {_bound(row)} than at "
+        f"{_bound(row, 'bound_before')}, on {row['lost']} images. A wider bound includes the narrower one, so the "
+        "attack is failing: try a smaller `alpha`, more steps, or another attack."
         for row in counts.sort("lost", *keys, descending=True).to_dicts()
         if _is_more_than_chance(row["lost"], row["won"])
     ]
@@ -120,7 +145,8 @@ def _success_falls_with_eps(rows: pl.DataFrame) -> list[str]:
 
 def _vanishing_gradients(rows: pl.DataFrame) -> list[str]:
     stuck = ((pl.col("zero_gradients") > 0) & ~pl.col("success")).sum()
-    counts = rows.filter(_FACED, _WHITE_BOX).group_by("model", "defense_label").agg(stuck=stuck, runs=pl.len())
+    only_gradients = rows.filter(_FACED, _WHITE_BOX, ~_HAS_RANDOM_SEARCH | CUT_OFF)
+    counts = only_gradients.group_by("model", "defense_label").agg(stuck=stuck, runs=pl.len())
     return [
         f"the gradient of {_against(row)} was zero in {row['stuck']} failed runs of {row['runs']}, so those show no "
         "robustness. Add a black-box attack such as square, or move the step that has no gradient into a defense with "
@@ -131,7 +157,7 @@ def _vanishing_gradients(rows: pl.DataFrame) -> list[str]:
 
 
 def _still_rising(rows: pl.DataFrame) -> list[str]:
-    cut_off = ~pl.col("success") & pl.col("stop_reason").is_in(["max_queries", "steps"])
+    cut_off = ~pl.col("success") & CUT_OFF
     late = (pl.col("stop_reason") == "goal") & (pl.col("queries") > pl.col("queries").filter(cut_off).median() / 2)
     counts = rows.filter(_FACED).group_by(*_FRONT, "attack").agg(late=late.sum(), left=cut_off.sum(), runs=pl.len())
     return [

@@ -8,12 +8,36 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from sweep.analyses.rates import ATTACKED, UNDEFENDED
-from sweep.analyses.style import legend_below, look, panels, series_name, wrapped
+from sweep.analyses.style import WIDTH, legend_below, look, panels, series_name, wrapped
 
 DrawLine = Callable[[Axes, pl.DataFrame, dict[str, Any]], tuple[Line2D, float]]  # gives the line, and its last value
+
+
+def accuracy_against_eps(curves: pl.DataFrame) -> Figure:
+    """Draws a panel for each norm, with a line for each defended model."""
+    job = pl.format("{}: ", "job") if curves["job"].n_unique() > 1 else pl.lit("")
+    defense = pl.when(UNDEFENDED).then(pl.lit("")).otherwise(pl.format(" with {}", "defense"))
+    curves = curves.with_columns(series=job + pl.col("model") + defense)
+    names, norms = curves["series"].unique(maintain_order=True).to_list(), curves.partition_by("norm")
+    figure, handles = Figure(figsize=(WIDTH, 3.2), layout="constrained"), {}
+    for axes, own in zip(figure.subplots(1, len(norms), squeeze=False, sharey=True)[0], norms, strict=True):
+        is_linf = own["norm"][0] == "linf"
+        own = own.with_columns(x=(pl.col("eps") * 255).round() if is_linf else "eps")
+        for (name,), line in own.group_by("series", maintain_order=True):
+            style = look(names.index(name))
+            x, y, low, high = line.select("x", "accuracy_rate", "accuracy_low", "accuracy_high").to_numpy().T
+            handles[name], hollow = axes.plot(x, y, **style)[0], line["at_most"].fill_null(False).to_numpy()
+            axes.plot(x[hollow], y[hollow], **style | {"linestyle": "none", "markerfacecolor": "white"})
+            axes.vlines(x, low, high, color=style["color"], linewidth=1, zorder=1)
+        axes.set(ylim=(-0.03, 1.03), xlabel="L∞ bound, in levels of 1/255" if is_linf else "L2 bound, on [0, 1] pixels")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=is_linf, steps=[1, 2, 2.5, 5, 10]))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.axes[0].set_ylabel("Accuracy")
+    legend_below(figure, handles)
+    return figure
 
 
 def success_against_queries(steps: pl.DataFrame) -> Figure:

@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from sweep.settings import whole_levels
+from sweep.store.robustness import NORM_NAMES
 
 GROUP = ("job", "model", "attack", "goal")
 
@@ -31,17 +32,23 @@ def defense_labels(rows: pl.DataFrame) -> pl.Expr:
     return pl.lit(_labels(rows, "defense", always=("bits", "size", "quality", "form", "eps", "attack", "of")))
 
 
-def bound_label(eps: float) -> str:
-    """The bound that was used, such as 12/255 for 0.05."""
-    return f"{whole_levels(eps)}/255"
+def bound_label(eps: float, norm: str = "linf") -> str:
+    """Writes the bound that was used, such as 12/255 for 0.05 in L∞."""
+    return f"{whole_levels(eps)}/255" if norm == "linf" else readable(eps, 6).removesuffix(".0")
+
+
+def threat_label(norm: str, eps: float) -> str:
+    """Writes a bound with its norm, as in L2 0.5."""
+    return f"{NORM_NAMES[norm]} {bound_label(eps, norm)}"
 
 
 def _labels(results: pl.DataFrame, kind: str, always: tuple[str, ...]) -> pl.Series:
     """Shows the settings in `always`, and those that vary."""
     keys = kind, f"{kind}_params", "model"
     # A user's method can have an `eps` of its own, which is no bound.
-    has_bound = pl.col("eps").is_not_null() if kind == "attack" else pl.col(kind) == "adversarial_training"
-    distinct = results.group_by(keys).agg(has_bound=has_bound.any())
+    is_attack_in_linf = pl.col("eps").is_not_null() & (pl.col("norm") == "linf")
+    in_levels = is_attack_in_linf if kind == "attack" else pl.col(kind) == "adversarial_training"
+    distinct = results.group_by(keys).agg(in_levels=in_levels.any())
     variants = [(name, json.loads(params), model) for name, params, model in distinct.select(keys).iter_rows()]
 
     def among(name: str, own: dict[str, Any], model: str, key: str) -> tuple[Any, ...]:
@@ -53,29 +60,37 @@ def _labels(results: pl.DataFrame, kind: str, always: tuple[str, ...]) -> pl.Ser
         for key in settings:
             values[among(name, own, model, key)].add(repr(own.get(key)))
 
-    def label(name: str, own: dict[str, Any], model: str, is_bound: bool) -> str:
+    def label(name: str, own: dict[str, Any], model: str, in_levels: bool, digits: int) -> str:
         shown = dict.fromkeys([*always, *(key for key in own if len(values[among(name, own, model, key)]) > 1)])
-        texts = {key: bound_label if key == "eps" and is_bound else readable for key in shown}
-        return " ".join([name, *(f"{key}={text(own[key])}" for key, text in texts.items() if own.get(key) is not None)])
+        texts = {
+            key: bound_label(own[key]) if key == "eps" and in_levels else readable(own[key], digits)
+            for key in shown
+            if own.get(key) is not None
+        }
+        return " ".join([name, *(f"{key}={text}" for key, text in texts.items())])
 
+    def all_labels(digits: int) -> list[str]:
+        return [label(*each, levels, digits) for each, levels in zip(variants, distinct["in_levels"], strict=True)]
+
+    # Numbers get the fewest digits that keep the labels apart.
+    apart = len(set(all_labels(17)))
+    texts = next(texts for texts in map(all_labels, range(3, 18)) if len(set(texts)) == apart)
     # 0.05 and 12/255 are one bound, but their runs are distinct cells.
-    asked = [
-        (label(*each, bound), each[1].get("eps")) for each, bound in zip(variants, distinct["has_bound"], strict=True)
-    ]
+    asked = [(text, own.get("eps")) for text, (_, own, _) in zip(texts, variants, strict=True)]
     spellings = Counter(text for text, _ in {(text, repr(eps)) for text, eps in asked})
-    labels = [text if spellings[text] == 1 else f"{text} (asked for as {readable(eps)})" for text, eps in asked]
+    labels = [text if spellings[text] == 1 else f"{text} (asked for as {readable(eps, 17)})" for text, eps in asked]
     known = distinct.with_columns(label=pl.Series(labels, dtype=pl.String))
     return results.select(keys).join(known, keys, "left", maintain_order="left")["label"]
 
 
-def readable(value: Any) -> str:
+def readable(value: Any, digits: int = 3) -> str:
+    """Writes a setting. A long number becomes 8-bit levels if those are short, and is otherwise cut to `digits`."""
     if isinstance(value, list):
-        return "+".join(map(readable, value)) or "none"
+        return "+".join(readable(each, digits) for each in value) or "none"
     if isinstance(value, dict):
-        settings = " ".join(f"{key}={readable(each)}" for key, each in value.items() if key != "name")
+        settings = " ".join(f"{key}={readable(each, digits)}" for key, each in value.items() if key != "name")
         return f"{value.get('name', '')}({settings})"
-    if isinstance(value, float) and 0 < value < 1 and len(repr(value)) > 10:
+    if isinstance(value, float) and len(repr(value)) > 10:
         levels = round(value * 255, 9)
-        if len(repr(levels)) < 8:
-            return f"{levels:g}/255"
+        return f"{levels:g}/255" if 0 < levels < 255 and len(repr(levels)) < 8 else repr(float(f"{value:.{digits}g}"))
     return str(value)

@@ -6,10 +6,15 @@ import polars as pl
 
 from sweep.analyses.labels import GROUP, defense_labels
 from sweep.store.clean import DEFENDED
+from sweep.store.robustness import ENSEMBLES
 
 _Z = NormalDist().inv_cdf(0.975)
 ATTACKED = pl.col("status") == "ok"
 UNDEFENDED = pl.col("defense") == "none"
+# An ensemble that has been through all its stages would do no more with a larger budget.
+CUT_OFF = (pl.col("stop_reason") == "max_queries") | (
+    (pl.col("stop_reason") == "steps") & ~pl.col("method").is_in(ENSEMBLES)
+)
 RIGHT_WHEN_CLEAN = pl.col("clean_predicted") == pl.col("label")
 
 
@@ -53,6 +58,17 @@ def success(results: pl.DataFrame) -> pl.DataFrame:
             median_seconds=of_successes("seconds"),
         )
     )
+
+
+def successes_by_stage(results: pl.DataFrame) -> pl.DataFrame:
+    """Counts the successes of each stage of an ensemble, where it attacked the very model that judged it."""
+    runs = results.filter(UNDEFENDED | pl.col("adaptive"), ATTACKED, pl.col("method").is_in(ENSEMBLES))
+    runs = runs.with_columns(
+        attacked=pl.len().over(*GROUP, "defense"), first=pl.row_index().min().over(*GROUP, "defense")
+    )
+    won = runs.filter("success").sort("first", "queries")
+    table = won.group_by(*GROUP, "defense", "stage", "attacked", maintain_order=True).len("successes")
+    return table.with_columns(success_rate=pl.col("successes") / pl.col("attacked"))
 
 
 def overview(results: pl.DataFrame) -> pl.DataFrame:

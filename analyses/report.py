@@ -16,7 +16,8 @@ from sweep.analyses.budget_sections import Distances
 from sweep.analyses.cautions import cautions
 from sweep.analyses.exhibit import Exhibit
 from sweep.analyses.formats import is_numeric, to_csv, to_display, to_latex
-from sweep.analyses.sections import exhibits, notices
+from sweep.analyses.notices import notices
+from sweep.analyses.sections import exhibits
 from sweep.analyses.style import RC
 from sweep.errors import InputError
 from sweep.store.folder import Folder
@@ -28,13 +29,24 @@ _MOST_ROWS_ON_PAGE = 500
 
 
 def write_report(
-    store: Store, l2: float | None = None, linf: float | None = None, to: str | os.PathLike[str] | None = None
+    store: Store,
+    l2: float | None = None,
+    linf: float | None = None,
+    to: str | os.PathLike[str] | None = None,
+    *,
+    papers: bool = True,
 ) -> Path | str:
-    """Writes into the folder `to`, by default the store's `report`. Gives the page's path or, on S3, its address."""
+    """Writes into the folder `to`, by default the store's `report`. Gives the page's path or, on S3, its address.
+
+    The chapters on the `papers` and on probes take most of the time.
+    """
     folder, files = Folder(to or store.layout.url("report")), dict[str, bytes]()
     with matplotlib.rc_context(RC), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        sections = [_section(exhibit, files, len(store.jobs) > 1) for exhibit in exhibits(store, Distances(l2, linf))]
+        sections = [
+            _section(exhibit, files, len(store.jobs) > 1)
+            for exhibit in exhibits(store, Distances(l2, linf), papers=papers)
+        ]
     templates = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True)
     page = templates.get_template("report.html").render(
         title=", ".join(store.jobs) or "No jobs",

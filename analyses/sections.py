@@ -6,55 +6,19 @@ from dataclasses import replace
 
 import polars as pl
 
-from sweep.analyses import beyond, figures, gallery, paper1, paper2, rates, robust_accuracy
+from sweep.analyses import figures, gallery, rates, robust_accuracy
 from sweep.analyses.budget_sections import Distances, budget_exhibits
 from sweep.analyses.exhibit import Exhibit
 from sweep.analyses.labels import bound_label, labelled, readable
-from sweep.analyses.paper1.evidence import Evidence
 from sweep.store.clean import clean_answers, clean_counts
 from sweep.store.reader import Store
 
 
-def notices(store: Store) -> Iterator[str]:
-    """What a reader must know before trusting a number."""
-    done = store.all_results.select("task_id").collect().to_series().implode()
-    errors = dict(store.errors.group_by("job").len().collect().iter_rows())
-    unaided = store.results_by_job.filter(pl.col("attack_params").str.contains('"surrogates":[]', literal=True))
-    unaided_models = dict(unaided.group_by("job").agg(pl.col("model").unique().sort()).collect().iter_rows())
-    for name, notes in store.jobs.items():
-        cells = store.cells.filter(pl.col("job") == name).unique("task_id").collect()
-        if missing := (~cells["task_id"].is_in(done)).sum():
-            yield (
-                f"{name}: {missing:,} of {len(cells):,} cells have no result yet. Attacks that succeed tend to finish "
-                "first, so the success rates below may be too high."
-            )
-        if waiting := len(store.probe_cells.filter(~pl.col("done"), job=name).collect()):
-            yield f"{name}: {waiting:,} probe cells are unfinished, and are left out."
-        if name in errors:
-            yield f"{name}: the last run had {errors[name]:,} errors, listed at the end."
-        if (cells["label_source"] == "predicted").any():
-            yield (
-                f"{name}: the images have no labels, so each model's clean prediction serves as the label. "
-                "Accuracy here means agreement with that prediction."
-            )
-        if name in unaided_models:
-            yield (
-                f"{name}: against {', '.join(unaided_models[name])}, mga ran with no surrogate other than the target. "
-                "It then starts from random signs, and needs more queries than the published attack."
-            )
-        if notes["merged"]:
-            yield f"{name}: {notes['merged']:,} images were merged with others that have the same pixels and label."
-        if notes["trained_on"]:
-            yield f"{name}: {notes['trained_on']:,} images were left out, because a model is trained on them."
-        if notes["count"] and notes["images"] < notes["count"]:
-            yield f"{name}: {notes['count']:,} images were asked for, and only {notes['images']:,} qualify."
-
-
-def exhibits(store: Store, near: Distances) -> Iterator[Exhibit]:
+def exhibits(store: Store, near: Distances, *, papers: bool) -> Iterator[Exhibit]:
     results, models = labelled(store.results_by_job.collect()), store.models.collect()
     counts = clean_counts(store, answers := clean_answers(store))
     if len(counts):
-        yield robust_accuracy.exhibit(store, near.linf)
+        yield from robust_accuracy.exhibits(store, near.linf, near.l2)
     if len(results):
         yield Exhibit(
             "success",
@@ -66,6 +30,12 @@ def exhibits(store: Store, near: Distances) -> Iterator[Exhibit]:
             "their robust accuracy.",
             rates.success(results),
         )
+    if len(stages := rates.successes_by_stage(results)):
+        caption = (
+            "A cell leaves an ensemble at its first success, so each stage meets only what those before it left. "
+            "Successes of the square stage are a sign that the gradients mislead."
+        )
+        yield Exhibit("stages", "The stages that succeeded", caption, stages)
     if (results["status"] == "ok").any():
         yield from budget_exhibits(results, store.traces, models, near)
         yield from _about_attacks(store, results, models, counts)
@@ -77,6 +47,16 @@ def exhibits(store: Store, near: Distances) -> Iterator[Exhibit]:
             "to wrong, and from wrong to right.",
             accuracy,
         )
+    if papers:
+        yield from _of_the_papers(store, results)
+    yield from (replace(exhibit, chapter="The run") for exhibit in _about_the_run(store, models))
+
+
+def _of_the_papers(store: Store, results: pl.DataFrame) -> Iterator[Exhibit]:
+    # Their statistics take most of a second to import.
+    from sweep.analyses import beyond, paper1, paper2
+    from sweep.analyses.paper1.evidence import Evidence
+
     for number, job in enumerate(results["job"].unique(maintain_order=True), start=1):
         several = len(store.jobs) > 1
         evidence = Evidence(Store(store.layout.root, job))
@@ -89,7 +69,6 @@ def exhibits(store: Store, near: Distances) -> Iterator[Exhibit]:
                 yield replace(exhibit, name=f"{stem}_{f'job_{number}_' * several}{exhibit.name}", chapter=chapter)
     for exhibit in paper2.exhibits(store) if len(results) else ():
         yield replace(exhibit, name=f"paper2_{exhibit.name}", chapter="Paper 2's analyses")
-    yield from (replace(exhibit, chapter="The run") for exhibit in _about_the_run(store, models))
 
 
 def _about_attacks(
@@ -139,14 +118,14 @@ def _about_the_run(store: Store, models: pl.DataFrame) -> Iterator[Exhibit]:
     yield Exhibit("models", "Models", "", described)
 
     settings = store.results_by_job.select(
-        "job", "dataset", "seed", "attack", "attack_params", "eps", "device", "backend"
+        "job", "dataset", "seed", "attack", "attack_params", "norm", "eps", "device", "backend"
     )
     used = settings.filter(pl.col("backend").is_not_null()).unique(maintain_order=True).collect()
     versions = [json.loads(text) for text in store.runs.select("versions").collect().to_series()]
     latest = ", ".join(f"{name} {version}" for name, version in versions[-1].items()) if versions else ""
     if len(used):
-        texts = [_settings_text(*row) for row in used.select("attack_params", "eps").iter_rows()]
-        used = used.with_columns(attack_params=pl.Series(texts)).drop("eps")
+        texts = [_settings_text(*row) for row in used.select("attack_params", "norm", "eps").iter_rows()]
+        used = used.with_columns(attack_params=pl.Series(texts)).drop("norm", "eps")
         yield Exhibit("settings", "Settings", latest and f"The last run used {latest}.", used)
 
     errors = store.errors.group_by("job", "stage", "message", maintain_order=True)
@@ -154,6 +133,6 @@ def _about_the_run(store: Store, models: pl.DataFrame) -> Iterator[Exhibit]:
         yield Exhibit("errors", "Errors", "Running the job again retries these.", causes)
 
 
-def _settings_text(params: str, eps: float | None) -> str:
-    settings = json.loads(params) | ({"eps": bound_label(eps)} if eps else {})
+def _settings_text(params: str, norm: str, eps: float | None) -> str:
+    settings = json.loads(params) | ({"eps": bound_label(eps, norm)} if eps else {})
     return ", ".join(f"{key}={readable(value)}" for key, value in settings.items() if value is not None)

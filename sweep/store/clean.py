@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from sweep.store.parts import scan
+from sweep.store.shown import with_norm
 
 if TYPE_CHECKING:
     from sweep.store.reader import Store
@@ -15,7 +16,7 @@ LEAST_IMAGES_TO_CHECK = 20
 _LEAST_ERRORS, _COLLAPSED_SHARE = 3, 0.9
 _UNDEFENDED = {"defense": pl.lit("none"), "defense_params": pl.lit("{}")}
 _PREDICTOR = "model_id", *_UNDEFENDED
-_ASKED = "label", "target", "eps", "tau", "defense", "defense_params", "adaptive", "derived_model_id"
+_ASKED = "label", "target", "norm", "eps", "tau", "defense", "defense_params", "adaptive", "derived_model_id"
 _FOUND = (
     "status",
     "stop_reason",
@@ -26,6 +27,7 @@ _FOUND = (
     "clean_predicted",
     "queries",
     "linf",
+    "l2",
 )
 
 
@@ -42,7 +44,7 @@ def cells_with_results(store: "Store") -> pl.DataFrame:
     `judge_id` is the model that gives the verdict. `question` names that model, the defense and the clean image by
     their content, so it is the same in every job.
     """
-    asked = store.cells.select(
+    asked = with_norm(store.cells).select(
         "job", "model", "model_id", "task_id", "attack", "image", "clean_id", "label_source", "prediction_id", *_ASKED
     )
     found = store.all_results.select("task_id", *_FOUND, pl.col(_ASKED).name.prefix("stored_"))

@@ -2,7 +2,7 @@
 
 Any stored image within the bound can break a clean image. An image that none breaks counts as robust only if it was
 searched in vain: by an attack that finished, queried the model, aimed at any wrong class with no `tau`, had this bound
-or a larger one, and knew of the defense. If one image is neither, the figure is null.
+or a larger one in the same norm, and knew of the defense. If one image is neither, the figure is null.
 """
 
 from collections.abc import Collection
@@ -10,15 +10,18 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
-from sweep.settings import meant_level, whole_levels
+from sweep.settings import meant_level
 from sweep.store.clean import DEFENDED, cells_with_results, clean_answers, clean_counts
-from sweep.store.shown import BEATS_THE_LABEL
+from sweep.store.shown import BEATS_THE_LABEL, used_bound, with_bound
 
 if TYPE_CHECKING:
     from sweep.store.reader import Store
 
 # Attacks that are strong enough to give the figure itself. Any other gives an upper bound on it.
 ENSEMBLES: tuple[str, ...] = ("autoattack", "cascade")
+# An ensemble that `max_queries` cut short has left out some of its attacks.
+WHOLE_ENSEMBLE = pl.col("attack").is_in(ENSEMBLES) & pl.col("stop_reason").ne_missing("max_queries")
+NORM_NAMES = {"linf": "L∞", "l2": "L2"}
 USUAL_LINF = 8 / 255
 _ROUNDING = 1e-7
 _IMAGE = "question", "label"
@@ -35,7 +38,7 @@ _UNFINISHED = pl.col("status").is_null()
 # Each image gets the largest bound among its cells of each of these kinds.
 _KINDS = {
     "searched": _IN_VAIN & _FACED,
-    "searched_by_ensemble": _IN_VAIN & _FACED & pl.col("attack").is_in(ENSEMBLES),
+    "searched_by_ensemble": _IN_VAIN & _FACED & WHOLE_ENSEMBLE,
     # Where the undefended model is wrong already, an oblivious attacker stops at the clean image.
     "searched_obliviously": ~_FACED & (_IN_VAIN | (_ANY_WRONG_CLASS & (pl.col("status") == "misclassified"))),
     "awaited": _UNFINISHED & _FACED.fill_null(True) & _ANY_WRONG_CLASS,
@@ -45,8 +48,8 @@ _KINDS = {
 }
 
 
-def robustness(store: "Store", more_linf: Collection[float] = ()) -> pl.LazyFrame:
-    """Gives a row for each job, model, defense, norm and bound. The bounds are the job's own, and `more_linf`."""
+def robustness(store: "Store", more: Collection[tuple[str, float]] = ()) -> pl.LazyFrame:
+    """Gives a row for each job, model, defense, norm and bound. `more` has norms and bounds beside the job's own."""
     # What another job found on the same model and image is evidence too, even if only one job is shown.
     whole = type(store)(store.layout.root)
     cells = cells_with_results(whole)
@@ -56,32 +59,39 @@ def robustness(store: "Store", more_linf: Collection[float] = ()) -> pl.LazyFram
     rows = counts.join(unfinished, DEFENDED, maintain_order="left").with_row_index("place")
     right = answers.filter("right").join(rows, DEFENDED).select("place", *_IMAGE)
 
-    used = {eps: whole_levels(eps) / 255 for eps in cells["eps"].drop_nulls().unique()}
-    cells = cells.with_columns(bound=pl.col("eps").replace_strict(used, default=None, return_dtype=pl.Float64))
-    bounds = _linf_bounds(cells, [whole_levels(meant_level(each)) / 255 for each in more_linf])
-    table = _in_norm("linf", rows.join(bounds, "job"), right, cells)
+    cells = with_bound(cells)
+    rows = rows.join(_bounds(cells, more), "job")
+    norms = [norm for norm in NORM_NAMES if norm in rows["norm"]] or ["linf"]
+    table = pl.concat(_in_norm(norm, rows.filter(norm=norm), right, cells) for norm in norms)
     return (
         table.sort(
-            pl.col("place").min().over("job"), pl.col("place").min().over("job", "model"), "place", "norm", "eps"
+            pl.col("place").min().over("job"), pl.col("place").min().over("job", "model"), "place", maintain_order=True
         )
         .drop("place")
         .lazy()
     )
 
 
-def _linf_bounds(cells: pl.DataFrame, more: list[float]) -> pl.DataFrame:
-    jobs = cells.group_by("job").agg(pl.col("bound").drop_nulls().unique()).iter_rows()
-    rows = [(job, eps) for job, own in jobs for eps in {*own, *more} or {USUAL_LINF}]
-    return pl.DataFrame(rows, {"job": pl.String, "eps": pl.Float64}, orient="row")
+def _bounds(cells: pl.DataFrame, more: Collection[tuple[str, float]]) -> pl.DataFrame:
+    """Lists each job's norms and bounds. A job with none gets the usual one in L∞."""
+    added = {(norm, used_bound(norm, meant_level(eps)) if norm == "linf" else eps) for norm, eps in more}
+    jobs = cells.select("job", "norm", "bound").unique().partition_by("job", as_dict=True, include_key=False)
+    rows = [
+        (job, *each)
+        for (job,), own in jobs.items()
+        for each in {*own.drop_nulls().rows(), *added} or {("linf", USUAL_LINF)}
+    ]
+    return pl.DataFrame(rows, {"job": pl.String, "norm": pl.String, "eps": pl.Float64}, orient="row")
 
 
 def _in_norm(norm: str, rows: pl.DataFrame, right: pl.DataFrame, cells: pl.DataFrame) -> pl.DataFrame:
-    """Completes the `rows` of one norm. A cell's distance is in the column of that name, and its `bound` is in it too.
+    """Completes the `rows` of one norm. Any cell can break an image, but only one bounded in that norm can clear it.
 
     `right` lists the images that the defended model at each `place` gets right.
     """
     # Only a cell in a short list can lack its defense's side, and then its bound is unknown too.
-    bound = pl.when(pl.col("adaptive").is_null()).then(float("inf")).otherwise("bound")
+    unknown = pl.col("adaptive").is_null() & pl.lit(norm == "linf")
+    bound = pl.when(unknown).then(float("inf")).when(norm=norm).then("bound")
     facts = cells.lazy().select(
         *_IMAGE,
         "attack",
@@ -122,7 +132,7 @@ def _in_norm(norm: str, rows: pl.DataFrame, right: pl.DataFrame, cells: pl.DataF
     is_known = is_usable & (pl.col("in_doubt") == 0)
     is_defended = pl.col("defense") != "none"
     return (
-        table.with_columns(norm=pl.lit(norm))
+        table.sort("eps")
         .select(
             "place",
             *_ROW,

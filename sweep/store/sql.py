@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -21,9 +22,10 @@ _PRODUCT = rf"{_FACTOR}(?:\s*[*/]\s*{_FACTOR})*"
 _NUMBER = (
     rf"(?>{_PRODUCT}|'{_PRODUCT}'|(?:CAST\s*)?\(\s*{_PRODUCT}\s*(?:AS\s+{_REAL}\s*)?\))(?!\w|\s*(?:[+*%:]|-[^-]|/[^*]))"
 )
-_NAME = r"""(?:(?:\w+|"[^"]*")\.)?(?:(?:eps|linf)\b|"(?:eps|linf)")"""
+_NAME = r"""(?:(?:\w+|"[^"]*")\.)?(?:(?:eps|linf|l2)\b|"(?:eps|linf|l2)")"""
 _COLUMN = rf"(?>{_NAME}|(?:MIN|MAX)\s*\(\s*{_NAME}\s*\))(?!\s*(?:[+*%:.(]|-[^-]|/[^*]))"
 _OPERATOR = r"<>|!=|<=|>=|==|=|<|>"
+_ORDERS = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}  # each with its mirror image
 # Whatever is not a comparison is matched whole, so that nothing inside a string, a comment or a name is changed.
 _PIECE = re.compile(
     rf"""(?P<column>{_COLUMN})\s*(?:
@@ -43,53 +45,77 @@ def run_query(store: "Store", sql: str, views: Sequence[str]) -> pl.DataFrame:
     tables = {name: getattr(store, name) for name in views if name in words or "show" in words}
     tables |= {name: store.probe(name) for name in store.own_probes if name in words or "show" in words}
     try:
-        asked = _asked_bounds(store) if "eps" in words else []
-        return pl.SQLContext(tables).execute(with_meant_bounds(sql, asked)).collect()
+        asked = _asked_bounds(store) if "eps" in words else ([], [])
+        return pl.SQLContext(tables).execute(with_meant_bounds(sql, *asked)).collect()
     except pl.exceptions.PolarsError as error:
         reason = str(error).partition("\n\nResolved plan")[0].strip()
         hint = f" (tables: {', '.join(views)})" if "relation" in reason else ""
         raise InputError(f"the query failed: {reason}{hint}") from None
 
 
-def _asked_bounds(store: "Store") -> list[float]:
-    bounds = pl.concat([store.cells.select("eps"), store.all_results.select("eps")])
-    return bounds.unique().collect()["eps"].to_list()
+def _asked_bounds(store: "Store") -> tuple[list[float], list[float]]:
+    """Gives the jobs' values of `eps` in L∞, and those in L2."""
+    both = pl.concat([each.select("norm", "eps") for each in (store.cells, store.all_results)])
+    bounds = both.drop_nulls("eps").unique().collect()
+    return bounds.remove(norm="l2")["eps"].to_list(), bounds.filter(norm="l2")["eps"].to_list()
 
 
-def with_meant_bounds(sql: str, asked: Collection[float]) -> str:
-    """Rewrites each comparison of `eps` or `linf` with a number, so that it compares 8-bit levels.
+def with_meant_bounds(sql: str, linf: Collection[float], l2: Collection[float] = ()) -> str:
+    """Rewrites each comparison of `eps`, `linf` or `l2` with a number: as 8-bit levels in L∞, and as it is in L2.
 
-    Polars cuts 8.0/255 to seven decimals, and a job's 0.05 runs as 12/255. `asked` has the jobs' values of `eps`.
+    Polars cuts 8.0/255 to seven decimals, and a job's 0.05 runs as 12/255. `linf` and `l2` list the jobs' `eps`.
     """
+    in_both = set(l2) & {*linf, *(whole_levels(each) / 255 for each in linf)}
 
     def rewritten(piece: re.Match[str]) -> str:
         if not (column := piece["column"] or piece["second"]):
             return piece[0]
-        is_eps = column.lower().rstrip('") \t\n').endswith("eps")
+        name = re.findall(r"\w+", column)[-1].lower()
+        plain, in_levels = _comparison(piece, _value, _value), _comparison(piece, _level, _level)
+        if name != "eps":
+            return f"{column} {plain if name == 'l2' else in_levels} "
 
-        def limit(text: str, *, upper: bool) -> str:
+        def limit(text: str, *, upper: bool) -> float:
             """The least or the largest `eps` that runs as the bound which the text names."""
-            value = _value(text)
-            levels = whole_levels(value)
+            levels = whole_levels(value := _level(text))
             # A number that is nobody's bound, as in `eps < 0.035`, is only a threshold.
-            if is_eps and (value == levels / 255 or value in asked):
-                value = math.nextafter((levels + 1) / 255, 0) if upper else levels / 255
-            return f"{value:.17e}"
+            if value != levels / 255 and value not in linf:
+                return value
+            return math.nextafter((levels + 1) / 255, 0) if upper else levels / 255
 
-        negation, operator = piece["not"] or "", piece["operator"] or piece["mirrored"]
-        if piece["low"]:
-            return (
-                f"{column} {negation}BETWEEN {limit(piece['low'], upper=False)} AND {limit(piece['high'], upper=True)} "
-            )
-        numbers = (piece["list"] or piece["number"] or piece["first"]).split(",")
-        if operator in ("<", "<=", ">", ">="):
-            operator = operator if piece["column"] else operator.translate(str.maketrans("<>", "><"))
-            return f"{column} {operator} {limit(numbers[0], upper=operator in ('<=', '>'))} "
-        values = [f"{whole_levels(value) if is_eps else value:.17e}" for value in map(_value, numbers)]
-        test = f"{operator} {values[0]}" if operator else f"{negation}IN ({', '.join(values)})"
-        return f"FLOOR({column} * 255) {test} " if is_eps else f"{column} {test} "
+        if piece["low"] or (piece["operator"] or piece["mirrored"]) in _ORDERS:
+            in_linf = f"{column} {_comparison(piece, partial(limit, upper=False), partial(limit, upper=True))}"
+        else:
+            in_linf = f"FLOOR({column} * 255) {_comparison(piece, _count_levels, _count_levels)}"
+        if not l2:
+            return f"{in_linf} "
+        # A subquery or a group may lack `norm`, so the value tells the norm wherever it can.
+        if in_both and "(" not in column:
+            is_l2 = f"{''.join(column.rpartition('.')[:2])}norm = 'l2'"
+        else:
+            is_l2 = f"{column} IN ({', '.join(f'{each:.17e}' for each in l2)})"
+        return f"(CASE WHEN {is_l2} THEN {column} {plain} ELSE {in_linf} END) "
 
     return _PIECE.sub(rewritten, sql)
+
+
+def _comparison(piece: re.Match[str], lower: Callable[[str], float], upper: Callable[[str], float]) -> str:
+    """Writes what follows a comparison's column. A number is read as the `lower` or `upper` end of what it means."""
+    negation, operator = piece["not"] or "", piece["operator"]
+    if piece["low"]:
+        return f"{negation}BETWEEN {lower(piece['low']):.17e} AND {upper(piece['high']):.17e}"
+    if piece["list"]:
+        return f"{negation}IN ({', '.join(f'{lower(each):.17e}' for each in piece['list'].split(','))})"
+    operator = operator or _ORDERS.get(piece["mirrored"], piece["mirrored"])
+    return f"{operator} {(upper if operator in ('<=', '>') else lower)(piece['number'] or piece['first']):.17e}"
+
+
+def _count_levels(text: str) -> int:
+    return whole_levels(_level(text))
+
+
+def _level(text: str) -> float:
+    return meant_level(_value(text))
 
 
 def _value(text: str) -> float:
@@ -100,4 +126,4 @@ def _value(text: str) -> float:
         raise InputError(f"the query failed: {text.strip()} is not a finite number")
     # The order of a product's factors can move its last bit off the level.
     level = round(value * 255) / 255
-    return level if math.isclose(value, level, rel_tol=1e-12) else meant_level(value)
+    return level if math.isclose(value, level, rel_tol=1e-12) else value

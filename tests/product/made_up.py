@@ -25,20 +25,22 @@ SHORT_LIST = (
 )
 
 
-def cell(image, *, model="m", attack="pgd", eps=8 / 255, defense="none", adaptive=False, **facts):
+def cell(image, *, model="m", attack="pgd", eps=8 / 255, norm=None, defense="none", adaptive=False, **facts):
     """An image's number gives its label. Unless `facts` say otherwise, it is right when clean and the attack fails."""
     label, derived = image % CLASSES, f"{model}+" if defense == "adversarial_training" else None
-    run = f"{model} {image} {attack} {eps} {facts.get('target')} {facts.get('tau')} {adaptive and defense}"
+    run = f"{model} {image} {attack} {eps} {norm} {facts.get('target')} {facts.get('tau')} {adaptive and defense}"
     row = {
         **dict.fromkeys(["target", "tau"]),
         **{"task_id": f"{run} {defense}", "attack_id": run, "prediction_id": f"{model} {image} {defense}"},
         **{"model": model, "model_id": model, "derived_model_id": derived, "dataset": "set", "repeat": 0},
         **dict.fromkeys(["image", "image_id", "clean_id"], str(image)),
         **{"label": label, "label_source": "given", "goal": "untargeted", "feedback": "gradients"},
-        **{"attack": attack, "attack_params": json.dumps({"eps": eps}), "eps": eps},
+        **{"attack": attack, "attack_params": json.dumps({"eps": eps} | ({"norm": norm} if norm == "l2" else {}))},
+        **{"eps": eps, "norm": norm},
         **{"defense": defense, "defense_params": "{}", "adaptive": adaptive},
         **{"status": "ok", "success": False, "predicted": label, "clean_predicted": label, "queries": 10},
         **{"confidence": 0.6, "p_label": 0.6, "linf": int((eps or 0) * 255) / 255},
+        **({"l2": eps, "linf": 0.1} if norm == "l2" else {"l2": 50 * (eps or 0)}),
     }
     return row | facts
 
@@ -72,10 +74,12 @@ def store_of(folder, *, short=False, notes=None, **jobs):
 def random_cells(seed, models):
     """Each model gets its own few attacks and defenses. The defense `identity` repeats the undefended verdicts."""
     rng, cells = random.Random(seed), []
+    bounds = [(None, eps) for eps in (None, 2 / 255, 0.03, 8 / 255)] + [("linf", 8 / 255), ("linf", 0.05)]
+    bounds += [("l2", eps) for eps in (None, 0.03, 0.5, 0.501)]
     for model in models:
         attacks = {
-            (rng.choice(["pgd", "square", "cascade"]), rng.choice([None, 2 / 255, 0.03, 8 / 255, 8 / 255, 0.05]), *goal)
-            for goal in rng.choices([(None, None), (1, None), (None, 0.9)], [4, 1, 1], k=rng.randint(1, 4))
+            (rng.choice(["pgd", "square", "cascade"]), *rng.choice(bounds), *goal)
+            for goal in rng.choices([(None, None), (1, None), (None, 0.9)], [4, 1, 1], k=rng.randint(1, 5))
         }
         fronts = [("none", False)] + [
             (name, adaptive)
@@ -86,12 +90,15 @@ def random_cells(seed, models):
         for image in range(5):
             # At most two images are wrong, which is too few to call the model collapsed.
             clean = {name: (image + (image < 2 and rng.random() < 0.4)) % CLASSES for name, _ in fronts}
-            for (attack, eps, target, tau), (defense, adaptive) in itertools.product(sorted(attacks, key=str), fronts):
+            for (attack, norm, eps, target, tau), (defense, adaptive) in itertools.product(
+                sorted(attacks, key=str), fronts
+            ):
                 row = cell(
                     image,
                     model=model,
                     attack=attack,
                     eps=eps,
+                    norm=norm,
                     defense=defense,
                     adaptive=adaptive,
                     target=target,
@@ -108,14 +115,18 @@ def random_cells(seed, models):
 
 def _verdict(rng, row, faced, strength):
     label, target = row["label"], row["target"]
-    unattacked = dict.fromkeys(["success", "predicted", "confidence", "p_label", "linf"]) | {"queries": 0}
+    unattacked = dict.fromkeys(["success", "predicted", "confidence", "p_label", "linf", "l2"]) | {"queries": 0}
     if label == target:
         return unattacked | {"status": "is_target"}
     if faced == target or (target is None and faced != label):
         return unattacked | {"status": "misclassified"}
     if rng.random() < 0.03:
         return unattacked | {"status": "no_start"}
-    facts = {"linf": rng.randint(1, int((row["eps"] or 0.08) * 255)) / 255, "queries": int(rng.random() > 0.03)}
+    facts = {"queries": int(rng.random() > 0.03), "stop_reason": rng.choice(["steps"] * 9 + ["max_queries"])}
+    if row["norm"] == "l2":
+        facts |= {"l2": (row["eps"] or 1) * rng.choice([1, rng.random()]), "linf": rng.randint(1, 20) / 255}
+    else:
+        facts |= {"l2": rng.random() ** 2, "linf": rng.randint(1, int((row["eps"] or 0.08) * 255)) / 255}
     if rng.random() > strength:
         return facts
     predicted = rng.choice([each for each in range(CLASSES) if each != label])

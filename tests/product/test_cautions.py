@@ -6,6 +6,7 @@ import pytest
 from sweep.analyses.cautions import cautions
 from sweep.analyses.report import write_report
 from tests.product.jobs import NETS, run, toy_images, write_job
+from tests.product.made_up import cell, fooled, store_of
 from tests.product.test_commands import printed
 
 TRICKS = """
@@ -60,7 +61,7 @@ def test_a_sound_evaluation_has_none(warnings_of):
 
 def test_misleading_gradients_lose_to_a_black_box(warnings_of):
     (only,) = warnings_of(("Masked", {"slope": -1}), attacks=BOTH)
-    assert "at 32/255, black-box attacks break" in only
+    assert "at L∞ 32/255, black-box attacks break" in only
 
 
 def test_vanishing_gradients(warnings_of):
@@ -72,7 +73,7 @@ def test_success_that_falls_with_eps(warnings_of):
     flat = np.broadcast_to(np.arange(7, dtype=np.uint8).reshape(-1, 1, 1, 1) * 32 + 1, (7, 4, 4, 3))
     attacks = [{"name": "bim", "eps": ["3/255", "12/255"], "steps": 1}]
     (only,) = warnings_of(("Narrow", {}), images={"array": flat}, attacks=attacks)
-    assert "bim against toy does worse at 12/255 than at 3/255, on 7 images" in only
+    assert "bim against toy does worse at L∞ 12/255 than at L∞ 3/255, on 7 images" in only
 
 
 def test_success_that_is_still_rising(warnings_of):
@@ -80,6 +81,36 @@ def test_success_that_is_still_rising(warnings_of):
         images={"array": toy_images(60)}, attacks=[{"name": "ea", "eps": "32/255", "max_queries": 600}]
     )
     assert "was still gaining when its budget ended" in only
+
+
+def test_warnings_compare_only_within_a_norm(out):
+    def eight(**facts):
+        return [cell(image, **facts, **(fooled(image) if facts.get("success") is None else {})) for image in range(8)]
+
+    def warned(name, *cells):
+        return list(cautions(store_of(out / name, job=[row for each in cells for row in each])))
+
+    square = {"attack": "square", "feedback": "scores"}
+    assert warned("apart", eight(norm="l2", eps=0.5, success=False), eight(eps=0.5, **square), eight()) == []
+    (only,) = warned("black", eight(norm="l2", eps=0.5, success=False), eight(norm="l2", eps=0.5, **square))
+    assert "at L2 0.5, black-box attacks break 8" in only
+    (only,) = warned("falls", eight(norm="l2", eps=0.501, success=False), eight(norm="l2", eps=0.5))
+    assert "worse at L2 0.501 than at L2 0.5," in only
+
+
+@pytest.mark.parametrize(
+    ("stage", "stop", "expected"),
+    [
+        ("apgd-t", "steps", []),
+        ("square", "steps", ["by random search in 4"]),
+        ("apgd-t", "max_queries", ["was zero", "still gaining"]),
+    ],
+)
+def test_an_ensemble_is_warned_of_by_its_stages_and_its_budget(out, stage, stop, expected):
+    won = [cell(image, attack="cascade", stage=stage, stop_reason="goal", **fooled(image)) for image in range(4)]
+    left = [cell(image, attack="cascade", stop_reason=stop, zero_gradients=3) for image in range(4, 8)]
+    found = list(cautions(store_of(out, job=won + left)))
+    assert all(words in each for words, each in zip(expected, found, strict=True))
 
 
 def test_too_few_images(warnings_of):

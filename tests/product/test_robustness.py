@@ -26,23 +26,32 @@ from tests.product.made_up import CLASSES, cell, fooled, random_cells, store_of
 from tests.product.test_commands import printed
 
 MODELS = [f"m{number}" for number in range(60)]
+BOUNDS = 2, 7, 8, 12, 0.03, 0.5, 0.501
 
 
 def figures(store, *columns):
     rows = store.robustness.collect().iter_rows(named=True)
-    return {
-        (row["model"], row["defense"], round(row["eps"] * 255)): tuple(row[name] for name in columns) for row in rows
-    }
+    return {(row["model"], row["defense"], bound_of(row)): tuple(row[name] for name in columns) for row in rows}
 
 
-def plain_loop(cells, levels):
+def bound_of(row):
+    """An L∞ bound is an int of levels, and an L2 bound a float."""
+    return row["eps"] if row["norm"] == "l2" else round(row["eps"] * 255)
+
+
+def plain_loop(cells, bound):
     """Images, clean, robust, at most and left by oblivious attacks, of one defended model's cells."""
+    in_l2 = isinstance(bound, float)
 
     def is_wrong(row):
         return row["status"] == "ok" and row["predicted"] != row["label"] and row["p_label"] < 0.59
 
     def aims(row):
-        return row["target"] is None and not row["tau"] and math.floor((row["eps"] or 0) * 255) >= levels
+        own = (row["eps"] or 0) if in_l2 else math.floor((row["eps"] or 0) * 255)
+        return row["target"] is None and not row["tau"] and (row["norm"] == "l2") == in_l2 and own >= bound
+
+    def is_within(row):
+        return (row["l2"] if in_l2 else round(row["linf"] * 255)) <= bound
 
     images, clean, robust, left, by_ensemble, behind = {row["image"] for row in cells}, 0, [], [], [], set()
     for image in images:
@@ -50,13 +59,13 @@ def plain_loop(cells, levels):
         if own[0]["clean_predicted"] != own[0]["label"]:
             continue
         clean += 1
-        breaking = [row for row in own if is_wrong(row) and round(row["linf"] * 255) <= levels]
+        breaking = [row for row in own if is_wrong(row) and is_within(row)]
         vain = [row for row in own if aims(row) and row["status"] == "ok" and row["queries"] and not is_wrong(row)]
-        knowing = {row["attack"] for row in vain if row["adaptive"] or row["defense"] == "none"}
-        behind |= knowing | {row["attack"] for row in breaking}
+        knowing = [row for row in vain if row["adaptive"] or row["defense"] == "none"]
+        behind |= {row["attack"] for row in knowing + breaking}
         if not breaking:
             robust.append(bool(knowing))
-            by_ensemble.append("cascade" in knowing)
+            by_ensemble.append(any((row["attack"], row["stop_reason"]) == ("cascade", "steps") for row in knowing))
         if all(row["adaptive"] for row in breaking):
             stopped = [row for row in own if aims(row) and row["status"] == "misclassified"]
             left.append(any(not row["adaptive"] for row in vain + stopped))
@@ -72,24 +81,26 @@ def test_random_stores_agree_with_a_plain_loop(seed, tmp_path):
         defended[row["model"], row["defense"]].append(row)
     store = store_of(tmp_path / "all", job=cells)
     found = figures(store, "images", "clean", "robust", "at_most", "left_by_oblivious", "attacks")
-    assert found == {
-        (*key, levels): plain_loop(own, levels) for key, own in defended.items() for levels in (2, 7, 8, 12)
-    }
+    assert found == {(*key, bound): plain_loop(own, bound) for key, own in defended.items() for bound in BOUNDS}
     table = store.robustness.collect()
     assert (table["robust"].is_null() == table["reason"].is_not_null()).all()
     assert table["reason"].n_unique() == 6 and table["robust"].n_unique() >= 6 and table["at_most"].n_unique() == 3
 
     robust = {key: row[2] for key, row in found.items() if row[2] is not None}
-    for (model, defense, levels), figure in robust.items():
-        assert all(robust.get((model, defense, wider), 0) <= figure for wider in range(levels, 13))
-    for model, levels in itertools.product(MODELS, (2, 7, 8, 12)):
-        assert found[model, "identity", levels][:4] == found[model, "none", levels][:4]
+    assert {type(bound) for *_, bound in robust} == {int, float}
+    for (model, defense, bound), figure in robust.items():
+        wider = [each for each in BOUNDS if type(each) is type(bound) and each > bound]
+        assert all(robust.get((model, defense, each), 0) <= figure for each in wider)
+    for model, bound in itertools.product(MODELS, BOUNDS):
+        assert found[model, "identity", bound][:4] == found[model, "none", bound][:4]
 
     fewer = figures(store_of(tmp_path / "fewer", job=[row for row in cells if row["attack"] != "square"]), "robust")
     changes = [robust[key] - before for key, (before,) in fewer.items() if before is not None]
     assert max(changes) == 0 > min(changes)
 
-    # A short list says nothing of unfinished cells, so it may give fewer figures but no others.
+    # A short list says nothing of unfinished cells, so it may give fewer figures but no others. None has L2.
+    cells = [row for row in cells if row["norm"] != "l2"]
+    found = figures(store_of(tmp_path / "linf", job=cells), "images", "clean", "robust")
     short = figures(store_of(tmp_path / "short", short=True, job=cells), "images", "clean", "robust", "reason")
     unfinished = {row["model"] for row in cells if not row["status"]}
     assert len(short) > 0.95 * len(found)
@@ -173,8 +184,51 @@ def test_bounds_are_counted_and_labelled_as_they_were_used(out):
         "pgd eps=12/255 (asked for as 12/255)",
     ]
     assert labelled(store.results.head(1).with_columns(eps=None).collect())["attack"].item() == "pgd eps=0.031"
-    shown = robust_accuracy.exhibit(store, linf=0.031).shown
+    shown = next(robust_accuracy.exhibits(store, linf=0.031)).shown
     assert shown.select("bound", "robust").rows() == [(f"L∞ {levels}/255", "at most 100.0%") for levels in (7, 8, 12)]
+
+
+def test_rows_without_a_norm_are_shown_with_theirs(out):
+    minimisers = [("hopskipjump", '{"norm":"linf"}'), ("boundary", "{}")]
+    cells = [cell(0, eps=None, attack=name, attack_params=params) for name, params in minimisers]
+    store = store_of(out, job=[*cells, cell(0), cell(0, norm="l2", eps=0.5)])
+    assert store.results.collect()["norm"].to_list() == ["linf", "l2", "linf", "l2"]
+
+
+def test_labels_are_short_and_still_tell_settings_apart(out):
+    def labels(*alphas):
+        rows = results.select(pl.all().gather([0] * len(alphas)))
+        params = [f'{{"alpha":{alpha},"eps":0.5,"norm":"l2"}}' for alpha in alphas]
+        return [
+            each.removeprefix("pgd eps=0.5 norm=l2 ")
+            for each in labelled(rows.with_columns(attack_params=pl.Series(params)))["attack"]
+        ]
+
+    results = store_of(out, job=[cell(0, norm="l2", eps=0.5)]).results.collect()
+    assert labels(1 / 765, 2 / 255, 4 / 3) == ["alpha=0.00131", "alpha=2/255", "alpha=1.33"]
+    assert labels(1 / 765, 1 / 765.4) == ["alpha=0.0013072", "alpha=0.0013065"]
+
+
+def test_a_curve_starts_at_clean_accuracy_and_keeps_the_norms_apart(out):
+    cells = [
+        cell(image, attack=attack, norm=norm, eps=eps, **(fooled(image) if image < broken else {}))
+        for attack, norm, eps, broken in [
+            ("pgd", "linf", 2 / 255, 1),
+            ("pgd", "linf", 8 / 255, 3),
+            ("cascade", "l2", 0.05, 0),
+            ("cascade", "l2", 0.5, 2),
+        ]
+        for image in range(4)
+    ]
+    table, curves = robust_accuracy.exhibits(store_of(out, job=cells))
+    assert table.shown.select("bound", "robust").rows() == [
+        ("L∞ 2/255", "at most 75.0%"), ("L∞ 8/255", "at most 25.0%"), ("L2 0.05", "100.0%"), ("L2 0.5", "50.0%"),
+    ]  # fmt: skip
+    lines = [[line.get_xydata().tolist() for line in axes.lines] for axes in curves.figure.axes]
+    assert lines == [
+        [[[0, 1], [2, 0.75], [8, 0.25]], [[2, 0.75], [8, 0.25]]],
+        [[[0, 1], [0.05, 1], [0.5, 0.5]], []],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,27 @@ def test_a_jobs_own_number_finds_its_robust_accuracy(store):
         assert store.query(f"SELECT eps FROM robustness WHERE {condition}").rows() == [(12 / 255,)]
 
 
+@pytest.mark.parametrize("shared", [[], [0.05]], ids=["distinct", "one number in both norms"])
+def test_an_l2_bound_is_a_plain_number(tmp_path, shared):
+    bounds = [("linf", 8 / 255), ("linf", 0.05), *(("l2", eps) for eps in (0.031, 36 / 255, 0.5, 0.501, 2.0, *shared))]
+    store = store_of(tmp_path, job=[cell(at, norm=norm, eps=eps) for at, (norm, eps) in enumerate(bounds)])
+    also = [7] * len(shared)
+    for condition, rows in {
+        "eps = 0.5": [4],
+        "r.eps IN (36/255, 2)": [3, 6],
+        "eps = 8/255": [0],
+        "eps = 0.031": [0, 2],
+        "eps = 12/255": [1],
+        "eps = 0.05": [1, *also],
+        "0.5 < eps": [5, 6],
+        "NOT eps BETWEEN 0.032 AND 0.5": [0, 2, 5, 6],
+        "norm = 'l2' AND l2 <= 36/255": [2, 3, *also],
+        "image IN (SELECT image FROM results GROUP BY image HAVING MAX(eps) = 0.5)": [4],
+    }.items():
+        assert matching(store, condition) == rows, condition
+    assert store.query("SELECT norm, eps FROM robustness WHERE eps = 0.5").rows() == [("l2", 0.5)]
+
+
 def test_text_and_other_names_stay_as_they_are():
     sql = """SELECT 'it''s eps = 8/255', "eps = 0.031", steps = 0.031, eps_2 = 0.031 /* eps = 8/255 */ FROM t"""
     assert with_meant_bounds(sql, []) == sql
