@@ -12,6 +12,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from sweep.analyses.rates import ATTACKED, UNDEFENDED
 from sweep.analyses.style import WIDTH, legend_below, look, panels, series_name, wrapped
+from sweep.store.robustness import NORM_NAMES
 
 DrawLine = Callable[[Axes, pl.DataFrame, dict[str, Any]], tuple[Line2D, float]]  # gives the line, and its last value
 
@@ -21,7 +22,8 @@ def accuracy_against_eps(curves: pl.DataFrame) -> Figure:
     job = pl.format("{}: ", "job") if curves["job"].n_unique() > 1 else pl.lit("")
     defense = pl.when(UNDEFENDED).then(pl.lit("")).otherwise(pl.format(" with {}", "defense"))
     curves = curves.with_columns(series=job + pl.col("model") + defense)
-    names, norms = curves["series"].unique(maintain_order=True).to_list(), curves.partition_by("norm")
+    names = curves["series"].unique(maintain_order=True).to_list()
+    norms = [own for norm in NORM_NAMES if len(own := curves.filter(norm=norm))]
     figure, handles = Figure(figsize=(WIDTH, 3.2), layout="constrained"), {}
     for axes, own in zip(figure.subplots(1, len(norms), squeeze=False, sharey=True)[0], norms, strict=True):
         is_linf = own["norm"][0] == "linf"

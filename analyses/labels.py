@@ -34,7 +34,7 @@ def defense_labels(rows: pl.DataFrame) -> pl.Expr:
 
 def bound_label(eps: float, norm: str = "linf") -> str:
     """Writes the bound that was used, such as 12/255 for 0.05 in L∞."""
-    return f"{whole_levels(eps)}/255" if norm == "linf" else readable(eps, 6).removesuffix(".0")
+    return f"{whole_levels(eps)}/255" if norm == "linf" else readable(eps, 6)
 
 
 def threat_label(norm: str, eps: float) -> str:

@@ -30,8 +30,8 @@ def exhibits(store: Store, linf: float | None = None, l2: float | None = None) -
     rows = robustness(store, [(norm, eps) for norm, eps in (("linf", linf), ("l2", l2)) if eps]).collect()
     yield Exhibit("robustness", "Robust accuracy", _CAPTION, rows, shown=for_reading(rows))
     if len(curves := _curves(rows)):
-        figure = accuracy_against_eps(curves)
-        yield Exhibit("accuracy_by_eps", "Accuracy against eps", _CURVE_CAPTION, curves, figure)
+        figure, shown = accuracy_against_eps(curves), for_reading(rows.drop_nulls("robust"))
+        yield Exhibit("accuracy_by_eps", "Accuracy against eps", _CURVE_CAPTION, curves, figure, shown=shown)
 
 
 def _curves(rows: pl.DataFrame) -> pl.DataFrame:
