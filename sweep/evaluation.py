@@ -116,9 +116,8 @@ def evaluate(
             summary = sweep.run(job, folder.root, workers=workers, device=device, address=address)
         except InputError as error:
             # The caller wrote no job, so a place in one would only puzzle them.
-            raise InputError(
-                re.sub(r"^the job: ((models|attacks)\[0\](\.|: | (?=\()))?", "", str(error))
-            ) from error.__cause__
+            place = rf"^the job: ((models|attacks)\[0\]( \({re.escape(name)}\))?(\.|: ))?"
+            raise InputError(re.sub(place, "", str(error))) from error.__cause__
 
         # The file comes last, so that a mistyped call leaves the earlier one as it was.
         job_file = _write_job(folder, _free_name(folder, stem), job) if has_file else None
