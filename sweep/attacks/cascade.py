@@ -10,15 +10,20 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from sweep.attacks.apgd import GradientEnsemble, RunSettings, RunState
-from sweep.attacks.autoattack import AutoAttack
+from sweep.attacks.apgd import ApgdRun, GradientEnsemble, RunSettings, RunState
+from sweep.attacks.autoattack import AutoAttack, square_stage
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
-from sweep.attacks.ensemble import Stages
+from sweep.attacks.ensemble import Stage, Stages
 from sweep.attacks.goals import Goal
 from sweep.attacks.rows import Rows
 from sweep.kernels.tensors import take, to_device
 
 _MOMENTUM = 0.75
+_SHORT_STEPS, _LONG_STEPS, _LONG_RUNS, _PROBE_QUERIES = 10, 100, 3, 10
+# Gradients are trusted if the first and last have this cosine, or if they gain so many times what random squares do.
+_STEADY, _FAR_AHEAD = 0.6, 10
+# A stage runs if the margin still to go is less than so many times the margin gained.
+_WORTH_RIVALS, _WORTH_A_LONG_RUN, _WORTH_A_RESTART = 1.5, 0.5, 0.1
 
 
 @dataclass
@@ -72,6 +77,40 @@ class Cascade(GradientEnsemble):
     revision = 1
 
     def stages(self, goal: Goal) -> Stages:
-        loss = "ce" if goal.tau else "margin"
-        first = (yield self.stage(AnnealedRun, "short", steps=10, loss=loss, from_clean=True)).findings
-        yield from AutoAttack(eps=self.eps, norm=self.norm).stages(goal) if first["steadiness"] < 0.5 else ()
+        if goal.target is not None or goal.tau:
+            # With one class to reach there is nothing to choose between, and little to save.
+            yield self._run("short", _SHORT_STEPS, loss="ce", from_clean=True)
+            yield from self._full_search(goal)
+            return
+        first = (yield self._run("short", _SHORT_STEPS, from_clean=True)).findings
+        clean, best = float(first["first_loss"]), float(first["best_margin"])
+        by_chance = float((yield square_stage(self, _PROBE_QUERIES)).findings["best_margin"])
+        gained, gained_by_chance = best - clean, by_chance - clean
+        is_steady = first["steadiness"] >= _STEADY and gained > gained_by_chance
+        if not (is_steady or gained > _FAR_AHEAD * max(gained_by_chance, 0)):
+            yield from self._full_search(goal)
+            return
+
+        reached = {}
+        for rival in first["rivals"].tolist() if -best < _WORTH_RIVALS * gained else ():
+            found = (yield self._run("rivals", _SHORT_STEPS, rival=rival, from_clean=True)).findings
+            reached[rival] = float(found["best_loss"])
+        for rival in sorted(reached, key=reached.__getitem__, reverse=True)[:_LONG_RUNS]:
+            # A long run gains more over a short one where the gradient turns more.
+            if -reached[rival] < min(_WORTH_A_LONG_RUN, 2 * (1 - first["steadiness"]) + 0.05) * (
+                max(reached.values()) - clean
+            ):
+                yield self._run("long", _LONG_STEPS, rival=rival, from_clean=True)
+                if -reached[rival] < _WORTH_A_RESTART * gained:
+                    yield self.stage(ApgdRun, "restart", steps=_LONG_STEPS, loss="margin", rival=rival)
+
+    def _run(self, name: str, steps: int, loss: str = "margin", **settings: object) -> Stage:
+        return self.stage(AnnealedRun, name, None, steps=steps, loss=loss, **settings)
+
+    def _full_search(self, goal: Goal) -> Stages:
+        return AutoAttack(eps=self.eps, norm=self.norm).stages(goal)
+
+    @property
+    def query_bound(self) -> int:
+        everything = AutoAttack().query_bound + _SHORT_STEPS + 1 + _PROBE_QUERIES
+        return min(self.max_queries or everything, everything)

@@ -8,7 +8,7 @@ Newton's method rather than from sorting.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -49,7 +49,7 @@ class FabRun(Attack[RunSettings, FabState]):
 
     def ask(self, cells: Cells, state: FabState) -> Ask:
         # After a success the next point is likely one too, and then its gradient is of no use.
-        return Ask(**vars(state.run.ask()) | {"without_gradient": state.expects_success})
+        return replace(state.run.ask(), without_gradient=state.expects_success)
 
     def tell(self, cells: Cells, state: FabState, ask: Ask, answers: Answers) -> np.ndarray:
         assert answers.loss is not None

@@ -121,4 +121,4 @@ def _bump(height: int, width: int) -> np.ndarray:
     """Gives the sum of 1/(k+1)² over the squares of side 2k+1 around a rectangle's centre, scaled to length 1."""
     ring = np.maximum.outer(np.abs(np.arange(height) - height // 2), np.abs(np.arange(width) - width // 2))
     bump = np.cumsum(1 / np.arange(max(height, width) // 2 + 1, 0, -1) ** 2)[::-1][ring]
-    return bump / max(np.linalg.norm(bump), 1e-12)
+    return bump / max(float(np.linalg.norm(bump)), 1e-12)
