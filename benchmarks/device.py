@@ -60,7 +60,7 @@ def measure(only: str) -> Iterator[tuple[Any, ...]]:
                 f"{rate:,.0f}",
                 f"{bare:,.0f}",
                 f"{rate / bare:.0%}",
-                ", ".join(f"{by} {each:,.0f}" for by, each in peers.items()) or "not installed",
+                ", ".join(f"{by} {each:,.0f}" for by, each in peers.items()) or "none installed",
                 f"{rate / max(peers.values()):.1f}" if peers else "",
             )
 
@@ -69,6 +69,8 @@ def _peer_rates(name: str, runner: Runner, images: np.ndarray) -> dict[str, floa
     try:
         from benchmarks.peers import PEERS
     except ImportError:
+        return {}
+    if name not in PEERS:
         return {}
     labels = runner.plain((torch.from_numpy(images) / 255).to(runner.device)).argmax(dim=1).cpu().numpy()
     attack, batches = HARD[name] | {"max_queries": 1000}, _PEER_BATCHES[runner.device.type]
@@ -90,7 +92,7 @@ def _calibrated(network: torch.nn.Module, side: int) -> torch.nn.Module:
 
 def _endless_tasks(name: str, runner: Runner, images: np.ndarray, count: int) -> list[AttackTask]:
     attack = ATTACKS[name]
-    budget = "steps" if attack.feedback is Feedback.GRADIENTS else "max_queries"
+    budget = "max_queries" if hasattr(attack.settings, "max_queries") else "steps"
     tau = None if attack.feedback is Feedback.LABELS else 1 - 1e-12
     labels = runner.plain((torch.from_numpy(images) / 255).to(runner.device)).argmax(dim=1).tolist()
     settings, picks = attack.settings(**{budget: 10**6}), [seed % len(images) for seed in range(count)]

@@ -15,12 +15,13 @@ with LibrariesFirst():
 
     from sweep.driver.options import PATIENCE_SECONDS, WorkerOptions
     from sweep.errors import InputError
+    from sweep.evaluation import evaluate
 
 if TYPE_CHECKING:
     from sweep.driver.run import Summary
     from sweep.store.reader import Store
 
-__all__ = ["InputError", "open", "run"]
+__all__ = ["InputError", "evaluate", "open", "run"]
 
 # A wheel has kernels/, analyses/ and jobs/ inside this package. In a checkout they lie beside it.
 if not (Path(__file__).parent / "kernels").is_dir():

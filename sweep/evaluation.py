@@ -219,7 +219,6 @@ def _write_job(folder: Folder, name: str, job: Mapping[str, Any]) -> Path | str:
         # These values are written alike in JSON and TOML.
         given = {key: json.dumps(value, ensure_ascii=False) for key, value in keys.items() if value is not None}
         lines += ["", heading, *(f"{key} = {value}" for key, value in given.items())]
-    # In a path, a job file takes a backslash as it stands, unless a character's code follows.
-    body = "\n".join([*lines, ""]).replace('\\"', r"\u0022").encode()
+    body = "\n".join([*lines, ""]).encode()
     folder.write(file := f"{name}.toml", _HEADER.format(zlib.crc32(body)).encode() + body)
     return folder.root / file if isinstance(folder.root, Path) else folder.url(file)

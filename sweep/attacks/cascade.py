@@ -95,11 +95,10 @@ class Cascade(GradientEnsemble):
         for rival in first["rivals"].tolist() if -best < _WORTH_RIVALS * gained else ():
             found = (yield self._run("rivals", _SHORT_STEPS, rival=rival, from_clean=True)).findings
             reached[rival] = float(found["best_loss"])
+        # A long run gains more over a short one where the gradient turns more.
+        hope = min(_WORTH_A_LONG_RUN, 2 * (1 - first["steadiness"]) + 0.05)
         for rival in sorted(reached, key=reached.__getitem__, reverse=True)[:_LONG_RUNS]:
-            # A long run gains more over a short one where the gradient turns more.
-            if -reached[rival] < min(_WORTH_A_LONG_RUN, 2 * (1 - first["steadiness"]) + 0.05) * (
-                max(reached.values()) - clean
-            ):
+            if -reached[rival] < hope * (max(reached.values()) - clean):
                 yield self._run("long", _LONG_STEPS, rival=rival, from_clean=True)
                 if -reached[rival] < _WORTH_A_RESTART * gained:
                     yield self.stage(ApgdRun, "restart", steps=_LONG_STEPS, loss="margin", rival=rival)

@@ -88,22 +88,16 @@ def _onto_plane(point: torch.Tensor, w: torch.Tensor, residual: torch.Tensor, th
     """
     direction, size = w.sign().mul_(-residual.sign()), w.abs()
     room = torch.addcmul(point.new_tensor(127.5), direction, 127.5 - point)
-    rate = (
-        size
-        if threat.is_l2.all()
-        else torch.where(per_image(w, threat.is_l2) > 0, size, 1.0)
-        if threat.is_l2.any()
-        else None
-    )
-    slope = size if rate is None else size * rate
+    rate = torch.where(per_image(w, threat.is_l2) > 0, size, 1.0) if threat.is_l2.any() else w.new_ones(())
+    slope = size * rate
     scale = residual.abs() / _total(slope).clamp_(min=1e-30)
     for _ in range(_NEWTON_STEPS):
-        left = room - (scale if rate is None else scale * rate)
+        left = room - scale * rate
         reached = _total(left.clamp(max=0).mul_(size)) + scale * _total(slope)
         scale = (
             scale + (residual.abs() - reached) / _total(left.sign_().clamp_(min=0).mul_(slope)).clamp_(min=1e-30)
         ).clamp_(0, 1e30)
-    return torch.minimum(room, scale if rate is None else scale * rate).mul_(direction)
+    return torch.minimum(room, scale * rate).mul_(direction)
 
 
 def _total(values: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from sweep.cli.evaluate import evaluate
 from sweep.driver.options import PATIENCE_SECONDS, WorkerOptions
 from sweep.errors import CannotRun, InputError
 from sweep.settings import fraction
@@ -49,6 +50,9 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
     if version:
         print(f"advsweep {version_of('advsweep') or '(not installed)'}")
         raise typer.Exit
+
+
+app.command()(evaluate)
 
 
 @app.command()
@@ -122,7 +126,7 @@ def report(
     to: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="Default: DIR/report, or with --job DIR/report/jobs/NAME.")
     ] = None,
-    l2: Annotated[float | None, _threshold_option("L2", "0.5 at 32 px, 5 at 224")] = None,
+    l2: Annotated[float | None, _threshold_option("L2", "the largest eps, or 0.5 at 32 px and 5 at 224")] = None,
     linf: Annotated[float | None, _threshold_option("L∞", "the largest eps, or 8/255")] = None,
 ) -> None:
     """Write index.html, with every table and figure as a file beside it."""

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from sweep.store.parts import scan
-from sweep.store.shown import with_norm
 
 if TYPE_CHECKING:
     from sweep.store.reader import Store
@@ -44,7 +43,7 @@ def cells_with_results(store: "Store") -> pl.DataFrame:
     `judge_id` is the model that gives the verdict. `question` names that model, the defense and the clean image by
     their content, so it is the same in every job.
     """
-    asked = with_norm(store.cells).select(
+    asked = store.cells.select(
         "job", "model", "model_id", "task_id", "attack", "image", "clean_id", "label_source", "prediction_id", *_ASKED
     )
     found = store.all_results.select("task_id", *_FOUND, pl.col(_ASKED).name.prefix("stored_"))

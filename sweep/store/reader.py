@@ -13,7 +13,7 @@ from sweep.store.layout import Layout
 from sweep.store.measurements import PROBE_COLUMNS, beside_baselines, with_progress
 from sweep.store.parts import scan
 from sweep.store.robustness import robustness
-from sweep.store.shown import as_shown
+from sweep.store.shown import as_shown, with_norm
 from sweep.store.sql import run_query
 from sweep.store.stored_images import read_images
 from sweep.store.tables import JOB_CELLS, JOB_NOTES, JOB_PROBES, NAMES, TABLES
@@ -42,7 +42,7 @@ class Store:
     def cells(self) -> pl.LazyFrame:
         """What the jobs ask for, done or not. A cell is listed once for each job and goal that asks for it."""
         listed = [self._lists[name].lazy_cells.with_columns(job=pl.lit(name)) for name in self.jobs]
-        return pl.concat([pl.LazyFrame(schema={**JOB_CELLS, "job": pl.String}), *listed], how="diagonal")
+        return with_norm(pl.concat([pl.LazyFrame(schema={**JOB_CELLS, "job": pl.String}), *listed], how="diagonal"))
 
     @property
     def results(self) -> pl.LazyFrame:

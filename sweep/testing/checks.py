@@ -96,8 +96,10 @@ class AttackChecks:
         spy.seen.clear()
         (run,) = finish(batcher, [task])
         assert run.adversarial.dtype == np.uint8
-        assert 0 < np.abs(run.adversarial.astype(int) - task.clean).max() / 255 <= settings.eps
-        if kind.asks_8_bit_images:
+        order = 2 if settings.threat.is_l2.all() else np.inf
+        moved = np.linalg.norm((run.adversarial.astype(int) - task.clean).ravel(), order) / 255
+        assert moved <= settings.eps and (moved > 0 or kind.leaves_the_ball)
+        if kind.for_settings(settings).asks_8_bit_images:
             asked = torch.cat(spy.seen).numpy() * 255 - task.clean
             assert np.abs(asked - asked.round()).max() < 1e-3 and np.abs(asked).round().max() / 255 <= settings.eps
 

@@ -3,7 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweep.attacks import ATTACKS
+from sweep.testing import checks
 from sweep.testing.checks import AttackChecks
+from sweep.testing.harness import settings_for
 
 
 class TestBuiltIn(AttackChecks):
@@ -18,6 +20,18 @@ class TestBuiltIn(AttackChecks):
 
     @pytest.fixture(params=ATTACKS)
     def kind(self, request):
+        return ATTACKS[request.param]
+
+
+class TestInL2(AttackChecks):
+    """The same checks, with each bound made the L2 length of a change by that much in 400 values."""
+
+    @pytest.fixture(params=["pgd", "square", "apgd", "fab"])
+    def kind(self, request, monkeypatch):
+        def in_l2(kind, budget, eps=8 / 255, **others):
+            return settings_for(kind, budget, eps=20 * eps, norm="l2", **others)
+
+        monkeypatch.setattr(checks, "settings_for", in_l2)
         return ATTACKS[request.param]
 
 

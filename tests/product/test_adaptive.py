@@ -13,7 +13,7 @@ CHAIN = {"name": "chain", "of": [{"name": "median"}, {"name": "jpeg", "quality":
 
 def test_every_attack_runs_through_a_chain_and_is_judged_by_it(job, out):
     job["attacks"] = [
-        {"name": name, "target": None if name in ("boundary", "hopskipjump") else 1}
+        {"name": name, "target": None if name in ("boundary", "hopskipjump", "rays") else 1}
         | ({} if name in ("bim", "pgd") else {"max_queries": 500})
         | ({"eps": "64/255"} if hasattr(attack.settings, "eps") else {})
         for name, attack in ATTACKS.items()
@@ -27,8 +27,8 @@ def test_every_attack_runs_through_a_chain_and_is_judged_by_it(job, out):
         oblivious=pl.col("success").filter(~pl.col("adaptive")).mean(),
     )
     assert (
-        len(rates) == 8
-        and (rates["adaptive"] >= 0.5).sum() >= 7
+        len(rates) == len(ATTACKS)
+        and (rates["adaptive"] >= 0.5).sum() >= len(ATTACKS) - 1
         and rates["adaptive"].mean() > rates["oblivious"].mean() + 0.2
     )
     for row in rows.iter_rows(named=True):

@@ -6,12 +6,11 @@ import tomllib
 import numpy as np
 import pytest
 import torch
-import typer
 from typer.testing import CliRunner
 
 import sweep
-from sweep.cli.evaluate import evaluate as command
-from sweep.evaluation import evaluate
+from sweep import evaluate
+from sweep.cli import app
 from tests.product import test_robustness
 from tests.product.jobs import files_in
 from tests.product.test_robustness import brightness, grey
@@ -33,10 +32,9 @@ def quick(images, **options):
 
 
 def test_the_command_prints_the_curve_and_leaves_a_report_and_a_job_that_is_done(images, tmp_path):
-    (app := typer.Typer()).command()(command)
     # With this normalisation, the boundary stays at 100 levels only if both numbers are applied.
     options = ["--mean", str(50 / 255), "--std", "0.5", "--eps", "2/255", "--eps", "4/255,0.02", "--workers", "0"]
-    done = CliRunner().invoke(app, [MODEL, images, *options], catch_exceptions=False)
+    done = CliRunner().invoke(app, ["evaluate", MODEL, images, *options], catch_exceptions=False)
     lines = [line.split()[2:6] for line in done.stdout.splitlines() if "L∞" in line]
     assert lines == [[f"{bound}/255", "12", "100.0%", f"{(7 - bound) / 6:.1%}"] for bound in (2, 4, 5)]
 
