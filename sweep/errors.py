@@ -34,4 +34,4 @@ def unknown(kind: str, given: str, valid: Iterable[str]) -> InputError:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
+    return f"{type(error).__name__}: {error}" + "".join(f" ({note})" for note in getattr(error, "__notes__", ()))

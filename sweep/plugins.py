@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sweep.attacks.base import Attack, AttackKind
+from sweep.attacks.settings import BoundedSettings
 from sweep.attacks.simple import SimpleAttack
 from sweep.defenses.base import Defense
 from sweep.errors import InputError
@@ -28,7 +29,9 @@ def load_method(kind: str, file: Path, symbol: str, name: str) -> Any:
             raise InputError(f"{symbol} must be a subclass of sweep.methods.{BASES[kind][0].__name__}")
         if inspect.isabstract(found):
             raise InputError(f"{symbol} must define {', '.join(sorted(vars(found)['__abstractmethods__']))}")
-        _declare_settings(found.settings if issubclass(found, Attack) else found)
+        _declare_settings(settings := found.settings if issubclass(found, Attack) else found)
+        if kind == "attack" and "eps" in settings.__dataclass_fields__ and not issubclass(settings, BoundedSettings):
+            raise InputError(f"{symbol} has an eps that nothing enforces: inherit BoundedSettings, or rename it")
         return found
 
     with OwnCode(file, symbol) as code:

@@ -5,10 +5,13 @@ cannot be saved, so a snapshot is a recent `Checkpoint`. After a restart, `run` 
 there, and repeats the same draws.
 """
 
+import inspect
 import math
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -19,8 +22,10 @@ from sweep.attacks.base import Answers, Ask, Attack, AttackKind, Cells, Feedback
 from sweep.attacks.goals import NO_RIVAL, Loss, log_odds
 from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BlackBoxSettings
+from sweep.errors import InputError
 from sweep.kernels.draws import Draws
 from sweep.kernels.tensors import view_rows
+from sweep.settings import LARGEST_COUNT
 
 _QUERIES_BETWEEN_COPIES = 32  # copying a checkpoint costs about as much as a query of a small model
 _SAVED_OF_A_CELL = "nearest", "nearest_distance", "queries_left"
@@ -105,16 +110,21 @@ class GeneratorAttack(AttackKind, BlackBoxSettings, ABC):
 
     default_max_queries: ClassVar[int | None] = 1000
     feedback = Feedback.SCORES
-    asks_8_bit_images, takes_a_start = False, True
+    asks_8_bit_images, takes_a_start, leaves_the_ball = False, True, True
 
     def __init_subclass__(cls) -> None:
         cls.settings = cls
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_queries is None and type(self).queries_in is GeneratorAttack.queries_in:
+            raise InputError("iterations: give max_queries too, or define queries_in, so that the cost has a limit")
 
     @abstractmethod
     def run(self, cell: Cell, saved: Saved) -> Steps: ...
 
     def queries_in(self, iterations: int) -> int:
-        return iterations * self.width
+        return LARGEST_COUNT
 
     @classmethod
     def batched(cls) -> Attack:
@@ -127,6 +137,8 @@ class Program:
 
     def __init__(self, attack: GeneratorAttack, cell: Cell, saved: Saved) -> None:
         self._attack, self.cell, self._steps = attack, cell, attack.run(cell, saved)
+        if not isinstance(self._steps, Generator):
+            raise TypeError("run must yield its queries, and not return them")
         self.query: Query | None = None
         self.stop, self._uncopied = Stop.NOT_YET, _QUERIES_BETWEEN_COPIES
         # What `saved` held at a checkpoint of this round; and the last snapshot, which the engine makes of that.
@@ -134,6 +146,8 @@ class Program:
         self.snapshot: dict[str, np.ndarray] = {}
         self.advance(None, 0)
         self.checkpoint = None
+        if self.query and isinstance(first := self.query.images, torch.Tensor) and first.max() > 2:
+            raise ValueError("a query's pixels must be in [0, 1], and not in levels")
 
     def advance(self, answers: Answers | None, queries: int) -> None:
         """Runs the generator up to its next query."""
@@ -147,8 +161,14 @@ class Program:
         except (StopIteration, GiveUp) as end:
             self.query, self.stop = None, Stop(end.args[0] if isinstance(end, GiveUp) else Stop.CONVERGED)
             return
+        except Exception as error:
+            frames, own = traceback.extract_tb(error.__traceback__), self._attack.run.__code__.co_filename
+            lines = [frame.lineno for frame in frames if frame.filename == own]
+            error.add_note(f"in {Path(own).name}" + (f", line {lines[-1]}" if lines else ""))
+            raise
         if not isinstance(step, Query):
-            raise TypeError(f"run must yield a Query or a Checkpoint, not a {type(step).__name__}")
+            hint = "; run a phase with `yield from`" if inspect.isgenerator(step) else ""
+            raise TypeError(f"run must yield a Query or a Checkpoint, not a {type(step).__name__}{hint}")
         self.query = step
 
     def resumed(self, cells: Cells, row: int, snapshot: dict[str, np.ndarray]) -> "Program":
@@ -206,6 +226,9 @@ class _Generators(Attack[GeneratorAttack, Programs]):
                 int(cells.rounds[row]) + 1,
                 int(cells.allowance[row]) - count,
             )
+            # So that a success is not lost by an attack that forgets to keep it.
+            if not self.stops_at_goal and program.cell.nearest_distance == math.inf and own.met.any():
+                program.cell.keep(part.images(np.flatnonzero(own.met)[:1])[0])
             program.advance(own.row(0) if is_single else own, count)
             completed[row] = program.cell.has_iterated
         return completed
@@ -229,4 +252,6 @@ def _as_ask(row: int, query: Query, shape: torch.Size) -> Ask:
             raise ValueError(f"a query must have the shape {tuple(shape)}, or be a batch of those")
         is_single, batch = images.ndim == 3, images.detach().float().reshape(-1, *shape)
         images, count = lambda rows: batch if len(rows) == len(batch) else view_rows(batch, rows), len(batch)
+    elif not callable(images) or not count:
+        raise TypeError(f"a Query takes a tensor, or a function and a count, not a {type(images).__name__}")
     return Ask(np.full(count, row), images, (row, is_single), False, query.without_gradient, query.loss, query.rival)

@@ -24,7 +24,6 @@ class Rays(GeneratorAttack, BoundedSettings):
     name = "rays"
     revision = 1
     feedback = Feedback.LABELS
-    leaves_the_ball = True
     default_max_queries = 10_000
 
     eps: float = eps_setting(0.05)

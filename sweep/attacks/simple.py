@@ -45,6 +45,9 @@ class SimpleAttack(GeneratorAttack, BoundedSettings, ABC):
     def update(self, memory: Memory, image: np.ndarray, answer: Answer) -> None:
         """Changes `memory`. `image` is the proposal as it was scored: within eps, and rounded to 8 bits."""
 
+    def queries_in(self, iterations: int) -> int:
+        return iterations
+
     def run(self, cell: Cell, saved: Saved) -> Steps:
         clean, base = cell.clean.cpu().numpy(), cell.clean.mul(255).round_()[None]
         memory = vars(saved)

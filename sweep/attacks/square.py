@@ -38,7 +38,7 @@ class SquareState(Rows):
     """Each cell's best image so far, and its margin."""
 
     pixels: torch.Tensor  # uint8
-    score: np.ndarray
+    margin: np.ndarray
     area: np.ndarray
     budget: np.ndarray
 
@@ -60,7 +60,7 @@ class Square(Attack[SquareSettings, SquareState]):
         stripes = 2 * cells.draws().below("stripes", 2, channels, 1, width) - 1
         return SquareState(
             pixels=_painted(cells.clean, stripes * cells.bound.reshape(-1, 1, 1, 1)),
-            score=np.full(len(cells), -np.inf, dtype=np.float32),
+            margin=np.full(len(cells), -np.inf, dtype=np.float32),
             area=np.array([each.area for each in settings]),
             budget=np.array([each.schedule or each.query_bound for each in settings]),
         )
@@ -82,17 +82,17 @@ class Square(Attack[SquareSettings, SquareState]):
         # The first round scores the stripes.
         after = torch.where(to_device(after, cells.rounds > 0).view(-1, 1, 1), after, before)
         candidates = state.pixels.flatten(2).scatter(2, window, after).view_as(state.pixels)
-        return Ask(np.arange(len(cells)), lambda rows: view_rows(candidates, rows).float().div_(255), candidates)
+        return Ask(np.arange(len(cells)), lambda rows: view_rows(candidates, rows).float().div_(255), memo=candidates)
 
     def tell(self, cells: Cells, state: SquareState, ask: Ask, answers: Answers) -> np.ndarray:
         assert answers.margin is not None
-        if len(cell := np.flatnonzero(answers.margin > state.score)):
+        if len(cell := np.flatnonzero(answers.margin > state.margin)):
             state.pixels.index_copy_(0, to_device(state.pixels, cell), take(ask.memo, cell))
-            state.score[cell] = answers.margin[cell]
+            state.margin[cell] = answers.margin[cell]
         return cells.rounds > 0
 
     def findings(self, state: SquareState, row: int) -> dict[str, np.ndarray]:
-        return {"best_margin": state.score[row].copy()}
+        return {"best_margin": state.margin[row].copy()}
 
 
 def _window(cells: Cells, state: SquareState) -> torch.Tensor:

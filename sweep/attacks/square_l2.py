@@ -32,7 +32,7 @@ class SquareL2State(Rows):
     """Each cell's best noise so far, in levels, and its margin."""
 
     noise: torch.Tensor
-    score: np.ndarray
+    margin: np.ndarray
     area: np.ndarray
     schedule: np.ndarray
 
@@ -85,13 +85,13 @@ class SquareL2(Attack[Any, SquareL2State]):
 
     def tell(self, cells: Cells, state: SquareL2State, ask: Ask, answers: Answers) -> np.ndarray:
         assert answers.margin is not None
-        if len(cell := np.flatnonzero(answers.margin > state.score)):
+        if len(cell := np.flatnonzero(answers.margin > state.margin)):
             state.noise.index_copy_(0, to_device(state.noise, cell), take(ask.memo, cell))
-            state.score[cell] = answers.margin[cell]
+            state.margin[cell] = answers.margin[cell]
         return cells.rounds > 0
 
     def findings(self, state: SquareL2State, row: int) -> dict[str, np.ndarray]:
-        return {"best_margin": state.score[row].copy()}
+        return {"best_margin": state.margin[row].copy()}
 
 
 def _squared(noise: torch.Tensor) -> torch.Tensor:

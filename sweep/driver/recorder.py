@@ -28,7 +28,7 @@ _PREDICTED = ("predicted", "confidence", "top5", "repeatable")
 _IN_ERRORS = ("task_id", "model", "image", "attack", "defense")
 
 
-class Cell(NamedTuple):
+class GridCell(NamedTuple):
     """One row of a `Grid`, whose docstring explains the fields that are named as its columns."""
 
     stored: tuple[Any, ...]  # the values of the store's `CELL` columns
@@ -50,7 +50,7 @@ class Cell(NamedTuple):
 class Attacked:
     """The cells that judge one adversarial image. If its attack is still to run, the first is what that queries."""
 
-    cells: list[Cell]
+    cells: list[GridCell]
     stored_run: Row | None = None  # its `RUN_COLUMNS`, if it ran earlier
 
 
@@ -95,14 +95,14 @@ class Recorder:
             self.clean_ids.add(clean_id)
             self._writer.add({"clean_images": [{"clean_id": clean_id, **pack_image(image)}]})
 
-    def not_attacked(self, cells: Sequence[Cell], status: str, search: Row | None = None) -> None:
+    def not_attacked(self, cells: Sequence[GridCell], status: str, search: Row | None = None) -> None:
         """Records cells that have no adversarial image. `search` has the `RUN_COLUMNS` of a vain search for a start."""
         facts = {"status": status, "queries": 0, "steps": 0, "seconds": 0.0, **(search or {})}
         finished = cells[0].attack_id if search else None
         self._writer.add({"results": [self._row(cell, facts) for cell in cells]}, finished=finished)
         self._progress.done += len(cells)
 
-    def failed(self, cells: Sequence[Cell], stage: str, message: str) -> None:
+    def failed(self, cells: Sequence[GridCell], stage: str, message: str) -> None:
         for row in (dict(zip(CELL, cell.stored, strict=True)) for cell in cells):
             self.error(stage, message, **{name: row[name] for name in _IN_ERRORS})
         self._progress.failed += len(cells)
@@ -126,7 +126,7 @@ class Recorder:
             rows.append(row | {name: getattr(verdict, name) for name in _PREDICTED})
         self._writer.add({"predictions": rows})
 
-    def _outcome(self, cells: Sequence[Cell], result: Outcome | Failure, stored_run: Row | None) -> None:
+    def _outcome(self, cells: Sequence[GridCell], result: Outcome | Failure, stored_run: Row | None) -> None:
         if isinstance(result, Outcome) and result.run and isinstance(result.verdicts[0], Failure):
             result = result.verdicts[0]
         if isinstance(result, Failure):
@@ -164,6 +164,6 @@ class Recorder:
         self._writer.add({"measurements": [views], "probe_parts": [names | cost]})
         self._progress.done += 1
 
-    def _row(self, cell: Cell, facts: Row) -> Row:
+    def _row(self, cell: GridCell, facts: Row) -> Row:
         clean_predicted = self.predictions.known[cell.prediction_id][0]
         return dict(zip(CELL, cell.stored, strict=True), **facts, clean_predicted=clean_predicted)

@@ -12,7 +12,7 @@ import polars as pl
 
 from sweep.attacks.goals import Goal
 from sweep.driver.queues import Queue
-from sweep.driver.recorder import RUN_COLUMNS, Attacked, Cell, Recorder, Row
+from sweep.driver.recorder import RUN_COLUMNS, Attacked, GridCell, Recorder, Row
 from sweep.engine.messages import AttackTask, Failure, JudgeTask, Lane, Task
 from sweep.errors import describe
 from sweep.models.model import Model
@@ -34,11 +34,11 @@ class Work:
         self._axes, self._layout, self._recorder = axes, layout, recorder
         self._pipelines = axes.pipelines()
 
-    def cells(self, frame: pl.DataFrame) -> Iterator[Cell]:
+    def cells(self, frame: pl.DataFrame) -> Iterator[GridCell]:
         """Reads rows of the grid as records."""
-        own = frame.select("model", "defense_index", "label", "target", "tau", *Cell._fields[4:]).iter_rows()
+        own = frame.select("model", "defense_index", "label", "target", "tau", *GridCell._fields[4:]).iter_rows()
         for stored, (name, index, label, target, tau, *rest) in zip(frame.select(*CELL).iter_rows(), own, strict=True):
-            yield Cell(stored, *self._pipelines[name, index], Goal(label, target, tau), *rest)
+            yield GridCell(stored, *self._pipelines[name, index], Goal(label, target, tau), *rest)
 
     def prediction_queues(self, requests: list[PredictionRequest]) -> list[Queue]:
         """Queues clean images to classify. The requests of a model that has no weights fail at once."""
@@ -56,7 +56,7 @@ class Work:
         ]
 
     def cell_queues(self, frame: pl.DataFrame) -> list[Queue]:
-        """Records the cells that need no worker, and queues the rest."""
+        """Records the cells that need no worker, and queues the rest. `attacked` marks those whose image is stored."""
         frame = self._record_unattackable(frame)
         saved = self._layout.snapshots()
         stored, fresh = frame.filter("attacked"), frame.remove("attacked")
@@ -75,7 +75,7 @@ class Work:
         self._recorder.failed(list(self.cells(frame.remove(is_attacked))), "judge", "its attack failed")
         return self._judge_queues(frame.filter(is_attacked))
 
-    def keep_clean_image(self, cell: Cell) -> bool:
+    def keep_clean_image(self, cell: GridCell) -> bool:
         """Stores a cell's clean image if that is new. If it cannot be read, the cell fails and this gives False."""
         if cell.clean_id not in self._recorder.clean_ids:
             if isinstance(image := self._load(cell.task_id, cell.model, cell.image_index), Failure):
@@ -150,7 +150,7 @@ class Work:
 
     def _judge_tasks(self, frame: pl.DataFrame) -> Iterator[Task | Failure]:
         runs = self._stored_runs(scan(self._layout, "results").join(frame.lazy(), "attack_id", "semi"))
-        by_attack: dict[str, list[Cell]] = defaultdict(list)
+        by_attack: dict[str, list[GridCell]] = defaultdict(list)
         for cell in self.cells(frame):
             by_attack[cell.attack_id].append(cell)
         for attack_id, image in adversarial_images(self._layout, list(by_attack)):

@@ -21,6 +21,8 @@ from sweep.kernels.execution import Disagreement, Runner, torch_threads
 # A round this long hides the cost of its own bookkeeping.
 _ROUND_SECONDS = 0.1
 _STATE_BYTES = {"cpu": 2**28, "cuda": 2**31}
+_FIRST_PROBES = 100  # a shorter budget may end before a sound attack asks about its first iterate
+_OUTSIDE = "the attack asked about no image within its bound; cell.threat takes levels, from 0 to 255"
 
 
 class Batcher:
@@ -135,7 +137,9 @@ class Batcher:
             flat = int(ledger.zero_gradients[row]) if self.kind.feedback is Feedback.GRADIENTS else None
             run = AttackRun(image, stop.name.lower(), *counts, ledger.trace_of(row), self.oracle.backend.name, flat)
             spares = [] if running.passed is None else running.passed.spares(ledger, row)
-            ended = Ended(cell.task, Failure(keys[row], NOT_FINITE) if stop is Stop.ERROR else run, spares)
+            was_never_inside = ledger.best_score[row] == -np.inf and cell.kind.feedback is not Feedback.LABELS
+            fault = NOT_FINITE if stop is Stop.ERROR else was_never_inside and run.queries > _FIRST_PROBES and _OUTSIDE
+            ended = Ended(cell.task, Failure(keys[row], fault) if fault else run, spares)
             if cell.is_ensemble and isinstance(ended.run, AttackRun):
                 if running.passed is not None and running.passed.ends_at_iterate[row]:
                     ((_, ended.run),) = settle([ended], self.oracle, self.runner)

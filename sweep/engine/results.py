@@ -11,6 +11,7 @@ from sweep.engine.messages import AttackRun, AttackTask, Failure
 from sweep.engine.oracle import Oracle
 from sweep.kernels.execution import Runner
 
+_MET = 2  # a column of a trace, before l2 and linf
 _DENIED = (
     "its success did not hold when the stored image was classified again; "
     "the model must give the same answer each time, and an attack must ask about 8-bit images within its bound"
@@ -42,7 +43,7 @@ def settle(ended: Sequence[Ended], oracle: Oracle, runner: Runner) -> list[tuple
                 results[each.task.key] = _ending_at(run, each.task, won)
             if not won and each.spares:
                 trying.append((each, each.spares.pop(0)))
-            elif not won and each.run.trace[-1:, 2].any() and not oracle.defense_is_random:
+            elif not won and each.run.trace[-1:, _MET].any() and not oracle.defense_is_random:
                 runner.run_images_alone()
                 results[each.task.key] = Failure(each.task.key, _DENIED)
     return [(each.task, results[each.task.key]) for each in ended]
@@ -52,5 +53,5 @@ def _ending_at(run: AttackRun, task: AttackTask, won: bool) -> AttackRun:
     """Makes the trace end at the result, which for an attack such as PGD is an image that it never asked about."""
     noise, trace = run.adversarial.astype(np.int32) - task.clean, run.trace.copy()
     sizes = np.sqrt(np.square(noise).sum()) / 255, np.abs(noise).max() / 255
-    trace[-1:, 2:] = won or trace[-1:, 2].any(), *sizes
+    trace[-1:, _MET:] = won or trace[-1:, _MET].any(), *sizes
     return replace(run, trace=trace)

@@ -30,8 +30,8 @@ class Running(Rows):
     cells: Cells
     ledger: Ledger
     state: Rows
-    rounding: Rounding | None
-    passed: PassedSuccesses | None
+    rounding: Rounding | None  # only for a FloatAttack
+    passed: PassedSuccesses | None  # only for another attack whose queries can lie between the 8-bit levels
 
     @classmethod
     def start(
@@ -64,8 +64,9 @@ class Running(Rows):
     def play_round(self, attack: Attack, oracle: Oracle) -> Generator[None, None, tuple[np.ndarray, np.ndarray]]:
         """Gives each cell's cost in this round, and whether it has ended. Nothing changes before the last yield."""
         cells, ledger = self.cells, self.ledger
-        own = attack.ask(cells, self.state)
+        own = attack.ask(cells, self.state)  # without the engine's search for a rounded success
         ask = Ask.join(self.rounding.ask(cells), own) if self.rounding else own
+        # Positions in the ask: a surrogate's gradient is `free`, and a query within its cell's budget is `paid`.
         is_free = ask.each("of_surrogates")
         queried, free = np.flatnonzero(~is_free), np.flatnonzero(is_free)
         # A rounding search comes first in the ask, and goes on after the attack's allowance has ended.
@@ -78,7 +79,7 @@ class Running(Rows):
         def per_cell(positions: np.ndarray) -> np.ndarray:
             return np.bincount(ask.owner[positions], minlength=len(cells))
 
-        spent, broken = per_cell(paid), per_cell(np.isnan(answers.score)) > 0
+        spent, gave_nan = per_cell(paid), per_cell(np.isnan(answers.score)) > 0
         if attack.feedback is Feedback.GRADIENTS and answers.grad_linf is not None:
             ledger.zero_gradients += per_cell(
                 paid[(answers.grad_linf == 0)[paid] & ~ask.each("without_gradient")[paid]]
@@ -90,7 +91,7 @@ class Running(Rows):
         cells.rounds += 1
         cells.queries += spent
         cells.allowance -= spent
-        ended = self._decide_stops(attack, broken)
+        ended = self._decide_stops(attack, gave_nan)
         ledger.mark_trace(cells, cells.queries - spent, ended | improved)
         for row, program in enumerate(self.state.programs if isinstance(self.state, Programs) else ()):
             if program.checkpoint is not None:
@@ -149,14 +150,14 @@ class Running(Rows):
             self.rounding.tell(search, found.met)
         return answers, improved
 
-    def _decide_stops(self, attack: Attack, broken: np.ndarray) -> np.ndarray:
+    def _decide_stops(self, attack: Attack, gave_nan: np.ndarray) -> np.ndarray:
         cells, ledger = self.cells, self.ledger
         was_going = ledger.stop == Stop.NOT_YET
         stop = np.where(was_going, attack.stop(self.state), ledger.stop)
         stop[was_going & (cells.steps >= ledger.step_limit)] = Stop.STEPS
         stop[was_going & (cells.allowance <= 0)] = Stop.MAX_QUERIES
         stop[ledger.best_met & attack.stops_at_goal] = Stop.GOAL
-        stop[broken] = Stop.ERROR
+        stop[gave_nan] = Stop.ERROR
         ledger.stop, stopped = stop, stop > 0
         if self.rounding is None:
             return stopped
@@ -165,5 +166,6 @@ class Running(Rows):
         distance = np.where(was_going, attack.distance(self.state), np.inf)
         if len(rows := self.rounding.wanted(cells, distance, ledger.best_met, stopped)):
             self.rounding.begin(cells, rows, attack.iterate(self.state, rows), distance, stopped)
-        can_search = self.rounding.searching & (cells.queries < ledger.query_limit) & (stop > Stop.GOAL)
+        is_open = (stop != Stop.ERROR) & (stop != Stop.GOAL)
+        can_search = self.rounding.searching & (cells.queries < ledger.query_limit) & is_open
         return stopped & ~can_search

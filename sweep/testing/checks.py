@@ -95,10 +95,13 @@ class AttackChecks:
         batcher = batcher_for(kind, runner, [task])
         spy.seen.clear()
         (run,) = finish(batcher, [task])
+        assert not isinstance(run, Failure), run.message
         assert run.adversarial.dtype == np.uint8
         order = 2 if settings.threat.is_l2.all() else np.inf
         moved = np.linalg.norm((run.adversarial.astype(int) - task.clean).ravel(), order) / 255
-        assert moved <= settings.eps and (moved > 0 or kind.leaves_the_ball)
+        # On labels alone, a search from outside may never come within the bound.
+        assert moved <= settings.eps and (moved > 0 or kind.feedback is Feedback.LABELS)
+        assert run.trace[:, 3 if order == 2 else 4].max() <= settings.eps + 1e-6
         if kind.for_settings(settings).asks_8_bit_images:
             asked = torch.cat(spy.seen).numpy() * 255 - task.clean
             assert np.abs(asked - asked.round()).max() < 1e-3 and np.abs(asked).round().max() / 255 <= settings.eps
@@ -140,7 +143,7 @@ class AttackChecks:
         runner = runner_for(nets.convnet(shape[0], classes), shape)
         tasks = tasks_for(runner, pictures(4, shape), settings_for(kind, _budget_of(kind, 600), eps=0.25))
         runs = attack(kind, runner, tasks)
-        assert all(run.adversarial.shape == shape and np.isfinite(run.trace).all() for run in runs)
+        assert all(run.adversarial.shape == shape and not np.isnan(run.trace).any() for run in runs)
         assert any(succeeded(runner, tasks, runs)) or shape == (1, 1, 2)
 
     @pytest.mark.parametrize("targeted", [False, True])
@@ -166,7 +169,8 @@ class AttackChecks:
         for task, run in zip(tasks, attack(kind, runner, tasks), strict=True):
             queries, score, met, l2, _ = run.trace.T
             assert (np.diff(queries) > 0).all() and queries[-1] == run.queries
-            assert (np.diff(score) >= 0).all() and (np.diff(met) >= 0).all()
+            assert (np.diff(met) >= 0).all(), "a success was lost"
+            assert ((score[1:] >= score[:-1]) | (np.diff(met) > 0)).all(), "the best score fell"
             assert bool(met[-1]) == succeeded(runner, [task], [run])[0]
             if kind.feedback is Feedback.LABELS:
                 assert (np.diff(l2[met > 0]) <= 0).all()

@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 
 from sweep.attacks.bim import Bim, BimSettings
 from sweep.attacks.square import Square, SquareSettings
+from sweep.errors import InputError
 from sweep.methods import (
     BoundedSettings,
     Checkpoint,
     Ensemble,
     Feedback,
     GeneratorAttack,
+    LabelOnlyAttack,
     Query,
     Stage,
     Threat,
@@ -162,3 +164,62 @@ def test_the_checks_fail_an_attack_that_keeps_state_outside_its_checkpoint():
     checks.mixed_tasks = lambda *_: tasks
     with pytest.raises(AssertionError):
         checks.test_resuming_from_snapshots_changes_nothing(Forgetful, runner)
+
+
+def returns_its_query(self, cell, saved):
+    return Query(cell.clean)
+
+
+def asks_in_numpy(self, cell, saved):
+    yield Query(cell.clean.cpu().numpy())
+
+
+def asks_in_levels(self, cell, saved):
+    yield Query(cell.clean * 255)
+
+
+def yields_a_phase(self, cell, saved):
+    yield asks_in_levels(self, cell, saved)
+
+
+def misspells(self, cell, saved):
+    yield Query(cell.claen)
+
+
+def stays_outside(self, cell, saved):
+    while True:
+        yield Query(1 - cell.clean)
+
+
+def with_run(run, *bases):
+    return dataclass(frozen=True)(type("Mine", bases or (GeneratorAttack, BoundedSettings), {"run": run}))
+
+
+@pytest.mark.parametrize(
+    ("run", "message"),
+    [
+        (returns_its_query, "must yield its queries"),
+        (asks_in_numpy, "takes a tensor"),
+        (asks_in_levels, r"in \[0, 1\]"),
+        (yields_a_phase, "yield from"),
+        (misspells, r"in test_contract.py, line \d+"),
+    ],
+)
+def test_a_beginners_mistake_is_named(run, message):
+    kind, runner = with_run(run), runner_for()
+    with pytest.raises(Exception, match=message):
+        attack(kind, runner, tasks_for(runner, pictures(1), kind()))
+
+
+def test_an_attack_that_never_asks_within_its_bound_fails_instead_of_clearing_the_image():
+    kind, runner = with_run(stays_outside), runner_for()
+    (run,) = attack(kind, runner, tasks_for(runner, pictures(1), kind(max_queries=120)))
+    assert "no image within its bound" in run.message
+    with pytest.raises(InputError, match="give max_queries too"):
+        kind(iterations=3)
+
+
+def test_a_label_only_success_counts_even_if_it_was_never_kept():
+    kind, runner = with_run(stays_outside, LabelOnlyAttack), runner_for()
+    tasks = tasks_for(runner, pictures(3), kind(max_queries=40))
+    assert sum(succeeded(runner, tasks, attack(kind, runner, tasks))) >= 2

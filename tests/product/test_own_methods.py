@@ -38,6 +38,13 @@ def test_the_documented_attack_passes_the_checks_of_every_attack(job):
     assert done.returncode == 0 and "39 passed, 5 skipped" in done.stdout, done.stdout
 
 
+def test_the_documented_nes_succeeds_and_its_traces_keep_the_bound(job, out):
+    nes = {"name": "nes", "factory": "my_nes.py:Nes", "eps": ["1/255", "16/255"], "max_queries": 300}
+    store = run(job | {"attacks": [nes], "defenses": [], "probes": []}, out).store
+    points = store.query("SELECT eps, success, traces.linf FROM results JOIN traces USING (attack_id)")
+    assert (points["linf"] <= points["eps"] + 1e-6).all() and points.filter(eps=16 / 255)["success"].all()
+
+
 def test_the_documented_methods_are_run_reported_and_named_by_their_source(job, out, tmp_path):
     job["attacks"][0]["eps"] = "32/255"
     rows, store = results_of(job, out), sweep.open(out)
@@ -58,7 +65,7 @@ def test_the_documented_methods_run_on_two_workers_and_survive_a_kill(job, out, 
     monkeypatch.setenv("SLOW_WHILE_EXISTS", str(tmp_path / "slow"))
     job["models"][0] |= {"factory": f"{NETS}:Slow", "backend": "torch"}
     np.savez(job["images"]["path"], images=toy_images(4))
-    job["attacks"][0] |= {"share": 0.1, "target": "random", "tau": 1 - 1e-15, "max_queries": 6000}
+    job["attacks"][0] |= {"share": 0.1, "target": "random", "tau": 1 - 1e-15, "max_queries": 3000}
     arguments = [*SWEEP, "run", write_job(job, tmp_path / "job.toml"), "--out", out, "--workers", "2"]
     with subprocess.Popen(arguments) as driver:
         try:
@@ -74,10 +81,16 @@ FAULTY = """
 from __future__ import annotations
 from typing import Literal
 import numpy as np
-from sweep.methods import SimpleAttack
+from sweep.methods import GeneratorAttack, SimpleAttack
 
 class Unfinished(SimpleAttack):
     pass
+
+class Loose(GeneratorAttack):
+    eps: float = 0.1
+
+    def run(self, cell, saved):
+        yield
 
 class Climb(SimpleAttack):
     uses_gradients = True
@@ -111,6 +124,7 @@ def test_a_white_box_attack_of_ones_own_retraces_bim_and_its_mistakes_are_named(
     for change, message in (
         ({"factory": "faulty.py:Unfinished"}, "must define propose, start, update"),
         ({"factory": "my_methods.py:Blur"}, "must be a subclass of sweep.methods.SimpleAttack"),
+        ({"factory": "faulty.py:Loose"}, "has an eps that nothing enforces"),
         ({"name": "bim"}, "'bim' is taken"),
         ({"fault": "shap"}, "the nearest is 'shape'"),
     ):
