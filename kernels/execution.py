@@ -63,6 +63,7 @@ class Runner:
         self._fast, self._exported = fast, exported
         self.has_fallen_back = self._is_random = False
         self._next_check, self._queries_checked, self._verdicts_repeated = 0.0, 0, 0
+        self._checked: set[str] = set()  # of "scores" and "gradients"
         self.limit_memory(1.0)
 
     def limit_memory(self, share: float) -> None:
@@ -137,22 +138,24 @@ class Runner:
 
         return tuned(name, forward, timed, self._sample[0], self._largest_batch)
 
-    def score(self, images: torch.Tensor, *, check: bool = False) -> torch.Tensor:
-        """Gives logits from the fastest back end. Now and then, or with `check`, some are compared with `plain`."""
+    def check_next_query(self) -> None:
+        """Has the next batch of each back end compared with the plain module, whatever that costs."""
+        self._checked.clear()
+
+    def score(self, images: torch.Tensor) -> torch.Tensor:
+        """Gives logits from the fastest back end. Now and then, some are compared with `plain`."""
         backend = self.scores
         logits = self._guarded(backend, backend.forward, images)
-        if rows := self._rows_to_check(backend, len(images), check):
+        if rows := self._rows_to_check(backend, len(images), "scores"):
             with self._checking():
                 self.require(backend, same_logits(logits[rows], self.plain(images[rows])))
         return logits
 
-    def input_gradient(
-        self, images: torch.Tensor, objective: Forward, *, check: bool = False
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def input_gradient(self, images: torch.Tensor, objective: Forward) -> tuple[torch.Tensor, torch.Tensor]:
         """Gives logits, and each image's gradient of `objective(logits)`. They are checked as `score`'s are."""
         backend = self.gradients
         logits, gradient = self._guarded(backend, _differentiate, backend.forward, images, objective)
-        if rows := self._rows_to_check(backend, len(images), check):
+        if rows := self._rows_to_check(backend, len(images), "gradients"):
 
             def of_rows(own: torch.Tensor) -> torch.Tensor:
                 return objective(logits.index_put((torch.tensor(rows, device=self.device),), own))
@@ -220,13 +223,16 @@ class Runner:
                 raise
             self._fall_back(f"{backend.name} is no longer used: {_first_line(error)}")
 
-    def _rows_to_check(self, backend: Backend, count: int, forced: bool) -> list[int]:
+    def _rows_to_check(self, backend: Backend, count: int, use: str) -> list[int]:
         """Gives the rows of a batch that are to be compared with the plain module now, which is usually none."""
         is_early = self._is_own_code and self._queries_checked < _CLOSELY_WATCHED
-        if backend.name == PLAIN or not (forced or is_early or time.perf_counter() > self._next_check):
+        if backend.name == PLAIN or not (
+            use not in self._checked or is_early or time.perf_counter() > self._next_check
+        ):
             return []
         rows = list(range(min(count, _MOST_REPEATS))) if is_early else [self._queries_checked % count]
         self._queries_checked += len(rows)
+        self._checked.add(use)
         return rows
 
     @contextmanager

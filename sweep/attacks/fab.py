@@ -3,8 +3,8 @@
 A step takes the boundary to be a plane, moves just past it, and leans toward the clean image. A point that is then
 adversarial is pulled back toward the clean image. A cell leaves once such a point is within its bound.
 
-Departures: a point that is not adversarial is scored once rather than twice; and the move onto the plane comes from
-Newton's method rather than from sorting.
+Departures: a point that is not adversarial is scored once rather than twice; the move onto the plane comes from
+Newton's method rather than from sorting; and a success within the bound that rounding undoes is stretched.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from sweep.kernels.tensors import images_per_block, per_image, take, to_device
 from sweep.settings import setting
 
 _LARGEST_ALPHA, _ETA, _BETA = 0.1, 1.05, 0.9
-_NEWTON_STEPS = 3
+_NEWTON_STEPS, _MOST_STRETCH = 3, 4
 
 
 @dataclass
@@ -55,7 +55,12 @@ class FabRun(Attack[RunSettings, FabState]):
         assert answers.loss is not None
         x, is_pulled = state.run.x, answers.met & ~state.was_pulled
         if len(rows := np.flatnonzero(is_pulled)):
-            x.index_copy_(0, to_device(x, rows), take(cells.clean, rows).float().lerp_(take(x, rows), _BETA))
+            clean, threat = take(cells.clean, rows).float(), cells.threat.take(rows)
+            noise = take(x, rows).sub_(clean)
+            # A success inside the bound that is still here did not survive rounding, and needs more noise, not less.
+            room = threat.radius / threat.distance(noise).clip(1e-8)
+            scale = per_image(x, np.where(room > 1, np.minimum(room, _MOST_STRETCH), _BETA))
+            x.index_copy_(0, to_device(x, rows), clean.addcmul_(noise, scale).clamp_(0, 255))
         is_stepping = ~is_pulled & ~state.expects_success
         stepping, block = np.flatnonzero(is_stepping), max(1, images_per_block(x) // 8)
         for rows in (stepping[at : at + block] for at in range(0, len(stepping), block)):
@@ -73,7 +78,8 @@ class FabRun(Attack[RunSettings, FabState]):
 
 def _step(x: torch.Tensor, clean: torch.Tensor, gap: np.ndarray, w: torch.Tensor, threat: Threat) -> torch.Tensor:
     """The boundary is taken to be the plane of the points u with gap + w·(u − x) = 0."""
-    residual = per_image(x, gap)
+    # Half a level past the plane, or the steps could close in on a corner of the boundary and never cross it.
+    residual = per_image(x, gap) - _total(w.square()).sqrt_() / 2
     from_x = _onto_plane(x, w, residual, threat)
     from_clean = _onto_plane(clean, w, residual + _total(w * (clean - x)), threat)
     near, far = (threat.distance(move).clip(1e-8) for move in (from_x, from_clean))
@@ -110,6 +116,7 @@ class Fab(GradientEnsemble):
 
     name = "fab"
     revision = 1
+    leaves_the_ball = True
 
     steps: int = setting(100, "gradient steps toward each class", low=1, high=10**6)
     targets: int = setting(

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import AttackKind, Feedback, Stop
-from sweep.attacks.goals import Goals
 from sweep.defenses.base import Defense, NoDefense
 from sweep.engine.messages import NOT_FINITE, AttackRun, AttackTask, Failure
 from sweep.engine.oracle import Oracle
@@ -42,7 +41,6 @@ class Batcher:
         self._round: Iterator[None] | None = None
         self.rounds, self._round_seconds = 0, 0.0
         self._ended: list[Ended] = []
-        self._is_checked = False
 
     def __len__(self) -> int:
         return len(self._admitted) + len(self.waiting)
@@ -89,10 +87,6 @@ class Batcher:
         return released
 
     def _play_for(self, seconds: float) -> None:
-        if self.waiting and not self._is_checked:
-            self._is_checked, task = True, self.waiting[0]
-            image = (torch.tensor(task.clean[None]).contiguous() / 255).to(self.runner.device)
-            self.oracle.check_fast_paths(image, Goals.of([task.goal]))
         now = time.perf_counter()
         deadline = now + seconds
         with torch_threads(self.oracle.backend.torch_threads):

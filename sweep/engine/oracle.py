@@ -10,9 +10,9 @@ import torch
 from sweep.attacks.base import Answers, Ask, Feedback
 from sweep.attacks.goals import Goals, log_odds
 from sweep.defenses.base import Defense, NoDefense
-from sweep.kernels.backends import PLAIN, Backend, Forward
+from sweep.kernels.backends import Backend, Forward
 from sweep.kernels.execution import Disagreement, Runner, torch_threads
-from sweep.kernels.margins import same_logits
+from sweep.kernels.margins import logit_margin, same_logits
 from sweep.kernels.noise import largest
 from sweep.kernels.tensors import BLOCK_VALUES, take, to_device
 
@@ -31,6 +31,8 @@ class Oracle:
         self._defends_fast, self.defense_is_random = True, False
         self._threads = torch.get_num_threads()
         self.queries = 0
+        for each in (runner, *surrogates):
+            each.check_next_query()
         # What one image through the surrogates costs, in queries.
         self.surrogate_cost = (
             sum(each.gradients.seconds_per_image for each in surrogates) / self.backend.seconds_per_image
@@ -102,18 +104,11 @@ class Oracle:
         backend = self.backend
         return torch.cat([backend.forward(self._defended(batch)) for batch in images.split(backend.batch_size)])
 
-    def check_fast_paths(self, image: torch.Tensor, goal: Goals) -> None:
-        """Compares every fast back end with its plain model on one real image, [1, C, H, W]."""
-        if self.backend.name != PLAIN and not self._white_box:
-            self._runner.score(self._defended(image), check=True)
-        for runner in (*[self._runner] * self._white_box, *self._surrogates):
-            if runner.gradients.name != PLAIN:
-                runner.input_gradient(self._defended(image), partial(log_odds, goals=goal), check=True)
-
-    def verdict_logits(self, images: torch.Tensor, goals: Goals) -> torch.Tensor:
+    def verdict_logits(self, images: torch.Tensor, goals: Goals, best_scores: np.ndarray) -> torch.Tensor:
         """Gives the plain model's logits for attacks' results, and checks that the attacks were told the same.
 
-        For gradients, only failures are compared, since a success stands whatever led to it.
+        An image whose attack was told its true score needs no further pass. Nor does a gradient attack's success, which
+        stands whatever led to it.
         """
         defended = self.defense.apply(images.clone()) if self.is_defended else images
         if self.is_defended and self._defends_fast and not torch.allclose(self._defended(images), defended, atol=1e-4):
@@ -125,7 +120,8 @@ class Oracle:
         logits = self._runner.plain(defended)
         won = goals.are_reached(logits)
         self._runner.confirm(take(defended, np.flatnonzero(won)), take(logits, np.flatnonzero(won)))
-        rows = np.flatnonzero(~(won & self._white_box))
+        was_told = np.abs(goals.assess(logits)[0] - best_scores) <= logit_margin(logits).cpu().numpy()
+        rows = np.flatnonzero(~(won if self._white_box else was_told))
         for backend in self._runner.fast_backends() if len(rows) else ():
             told = torch.cat([backend.forward(batch) for batch in take(defended, rows).split(backend.batch_size)])
             self._runner.require(backend, same_logits(told, take(logits, rows)))

@@ -11,7 +11,7 @@ from sweep.engine.messages import AttackRun, AttackTask, Failure
 from sweep.engine.oracle import Oracle
 from sweep.kernels.execution import Runner
 
-_MET = 2  # a column of a trace, before l2 and linf
+_SCORE, _MET = 1, 2  # columns of a trace, which l2 and linf follow
 _DENIED = (
     "its success did not hold when the stored image was classified again; "
     "the model must give the same answer each time, and an attack must ask about 8-bit images within its bound"
@@ -26,6 +26,11 @@ class Ended:
     run: AttackRun | Failure
     spares: list[np.ndarray]  # the images to try in turn, if the run's own is no success
 
+    @property
+    def best_score(self) -> float:
+        """The highest score that the attack was told."""
+        return self.run.trace[-1, _SCORE] if isinstance(self.run, AttackRun) and len(self.run.trace) else np.nan
+
 
 def settle(ended: Sequence[Ended], oracle: Oracle, runner: Runner) -> list[tuple[AttackTask, AttackRun | Failure]]:
     """Gives each cell's result with its logits. Raises Disagreement if the attack was told something else."""
@@ -35,7 +40,7 @@ def settle(ended: Sequence[Ended], oracle: Oracle, runner: Runner) -> list[tuple
         batch, trying = trying[: runner.plain_batch_size], trying[runner.plain_batch_size :]
         goals = Goals.of([each.task.goal for each, _ in batch])
         images = (torch.from_numpy(np.stack([image for _, image in batch])) / 255).to(runner.device)
-        logits = oracle.verdict_logits(images, goals)
+        logits = oracle.verdict_logits(images, goals, np.array([each.best_score for each, _ in batch]))
         for (each, image), own, won in zip(batch, logits.float().cpu().numpy(), goals.are_reached(logits), strict=True):
             assert isinstance(each.run, AttackRun)
             if won or image is each.run.adversarial:

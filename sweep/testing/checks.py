@@ -79,7 +79,8 @@ class AttackChecks:
         runs = finish(batcher, tasks)
         seen = torch.cat(spy.seen)
         assert len(seen) == sum(run.queries for run in runs) == batcher.oracle.queries
-        assert all(budget - ROUNDING_QUERIES <= run.queries <= budget for run in runs)
+        least = [1 if run.stop_reason == "goal" else budget - ROUNDING_QUERIES for run in runs]
+        assert all(low <= run.queries <= budget for low, run in zip(least, runs, strict=True))
         assert kind.feedback is Feedback.LABELS or [run.queries for run in runs] == [budget] * 3
         assert 0 <= seen.min() <= seen.max() <= 1
 
@@ -99,9 +100,9 @@ class AttackChecks:
         assert run.adversarial.dtype == np.uint8
         order = 2 if settings.threat.is_l2.all() else np.inf
         moved = np.linalg.norm((run.adversarial.astype(int) - task.clean).ravel(), order) / 255
-        # On labels alone, a search from outside may never come within the bound.
-        assert moved <= settings.eps and (moved > 0 or kind.feedback is Feedback.LABELS)
-        assert run.trace[:, 3 if order == 2 else 4].max() <= settings.eps + 1e-6
+        # A search from outside may never come nearer than the clean image.
+        assert moved <= settings.eps and (moved > 0 or kind.leaves_the_ball)
+        assert run.trace[:, 4].max() <= settings.eps + 1e-6
         if kind.for_settings(settings).asks_8_bit_images:
             asked = torch.cat(spy.seen).numpy() * 255 - task.clean
             assert np.abs(asked - asked.round()).max() < 1e-3 and np.abs(asked).round().max() / 255 <= settings.eps
@@ -156,7 +157,7 @@ class AttackChecks:
 
     def test_nan_logits_fail_their_own_cell_only(self, kind: type[AttackKind]) -> None:
         runner, images = runner_for(nets.Fragile()), pictures(3)
-        images[1, :, 0] = 255
+        images[1, :, 0] = 254 if kind.leaves_the_ball else 255
         tasks = tasks_for(runner, images, settings_for(kind, _budget_of(kind, 300), step=0.05), tau=_UNREACHABLE)
         if kind.feedback is Feedback.LABELS:
             tasks[1].start = images[1] - (images[1] > 0)

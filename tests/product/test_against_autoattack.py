@@ -21,7 +21,7 @@ def test_the_parts_leave_no_more_survivors_than_the_originals(data, norm, eps):
     ):
         original = peer.AutoAttack(network, attacks=[theirs], version="custom", norm=norm.capitalize(), eps=eps, seed=0)
         original.apgd.n_iter, original.fab.n_iter, original.square.n_queries = 20, 10, 200
-        original.apgd.n_restarts, original.fab.n_target_classes = 1, 2
+        original.apgd.n_restarts, original.fab.n_restarts, original.fab.n_target_classes = 1, 1, 2
         adversarial, _ = original.run_standard_evaluation(pixels, torch.from_numpy(labels))
         clean, left = (int((network(each).argmax(dim=1).numpy() == labels).sum()) for each in (pixels, adversarial))
         ours = len(survivors_of(name, runner, images, labels, eps=eps, norm=norm, **settings))
