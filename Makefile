@@ -1,18 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster lint bench install gpu
+.PHONY: demo test test-slow test-strength lint bench install gpu
 
 demo: .venv/has-product
 	$(BIN)/sweep run demo --out runs/demo
 	$(BIN)/sweep report runs/demo
 
-test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal --durations 5
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal --durations 5
 
-# Its tests need root, for network namespaces, or MinIO's server on PATH; they skip without.
-test-cluster: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/cluster --numprocesses 2 --dist worksteal --durations 5
+test: install
+	$(PYTEST) -m "not slow and not strength"
+
+# Some tests of tests/cluster need root, for network namespaces, or MinIO's server on PATH; they skip without.
+test-slow: install
+	$(PYTEST) -m slow
+	$(PYTEST) tests/cluster
+
+test-strength: install
+	$(PYTEST) -m strength
 
 lint: install
 	$(BIN)/ruff check .

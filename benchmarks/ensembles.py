@@ -22,10 +22,9 @@ from sweep.testing.harness import attack, runner_for, succeeded
 HEADER = "model", "bound", "images", "clean", "by", "survivors", "of them, broken by the original", "CPU seconds"
 CASES = [
     ("resnet4b", "linf", "2/255", 200),
-    ("resnet4b", "linf", "4/255", 100),
-    ("resnet4b", "l2", "0.5", 100),
+    ("resnet4b", "l2", "0.5", 60),
     ("resnet20", "linf", "1/255", 200),
-    ("trades", "linf", "76/255", 50),
+    ("trades", "linf", "76/255", 25),
 ]
 _ROBUST = {
     "resnet4b": ("cifar10-resnet4b.pth", (0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616)),

@@ -1,1 +1,1 @@
-"""Tests on a cluster of network namespaces, and on an S3 server: `make test-cluster`."""
+"""Tests on a cluster of network namespaces, and on an S3 server: `make test-slow`."""

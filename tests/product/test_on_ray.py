@@ -54,6 +54,7 @@ def snapshots(out):
     return {file.name: file.stat().st_mtime_ns for file in (out / "snapshots").glob("*")}
 
 
+@pytest.mark.slow
 def test_kills_and_ctrl_c_change_no_row_and_leave_no_process(job, out, tmp_path, runs, monkeypatch):
     (tmp_path / "slow").touch()
     monkeypatch.setenv("SLOW_WHILE_EXISTS", str(tmp_path / "slow"))
@@ -83,6 +84,7 @@ def test_kills_and_ctrl_c_change_no_row_and_leave_no_process(job, out, tmp_path,
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+@pytest.mark.slow
 def test_a_local_sweep_listens_and_connects_on_loopback_only(job, out, tmp_path):
     from sweep.models.zoo import find_architecture
 
@@ -103,6 +105,7 @@ def test_a_local_sweep_listens_and_connects_on_loopback_only(job, out, tmp_path)
     assert set(sweep.open(out).results.collect()["backend"]) == {"onnxruntime"}
 
 
+@pytest.mark.slow
 def test_joining_a_cluster_where_one_image_crashes_its_worker(job, out, tmp_path):
     images = toy_images(4)
     images[2, 0] = 255

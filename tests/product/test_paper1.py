@@ -148,6 +148,7 @@ def test_the_plan_of_paper1_is_the_papers_grid(stand_ins, tmp_path, out):
     assert (by_probe["shuffle"], by_probe["transfer"], by_probe["texture"]) == (2000, 2000 * 9 + 600 * 2, 40)
 
 
+@pytest.mark.slow
 def test_a_tiny_run_has_every_table_and_figure(stand_ins, tmp_path, out):
     np.savez(tmp_path / "set.npz", images=np.random.default_rng(0).integers(0, 256, (3, 24, 24, 3), dtype=np.uint8))
     job = {

@@ -45,6 +45,7 @@ def tiny_job(folder, dataset, classes):
     }
 
 
+@pytest.mark.slow
 def test_a_tiny_run_has_every_table_and_figure(tmp_path, out, monkeypatch):
     monkeypatch.setattr("sweep.analyses.paper1.exhibits", lambda store: ())
     first, second = tiny_job(tmp_path, "many", 8), tiny_job(tmp_path, "few", 3)

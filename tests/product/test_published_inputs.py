@@ -81,7 +81,7 @@ def test_resnet50_gets_torchvisions_input_and_top_class_on_real_photos(data):
     study, transform = Study(load_job(job)), torchvision.models.ResNet50_Weights.IMAGENET1K_V1.transforms()
     theirs, (model,) = torchvision.models.resnet50().eval(), study.axes.models
     theirs.load_state_dict(safetensors.torch.load_file(ZOO["resnet50"].weights_file()))
-    ours = model.model.classifier()
+    ours = model.classifier()
     assert len(study.dataset.source.entries) == 100
     for index, entry in enumerate(study.dataset.source.entries):
         study.dataset.read(index)

@@ -24,6 +24,7 @@ for file in pathlib.Path(sys.argv[2]).iterdir():
 """
 
 
+@pytest.mark.strength
 def test_the_ea_wins_on_resnet20_in_about_the_expected_queries(cifar_job, out):
     cifar_job["attacks"] = [{"name": "ea", "target": "random", "tau": 0.999, "max_queries": 26_000}]
     cifar_job["images"]["count"] = 5
@@ -33,6 +34,7 @@ def test_the_ea_wins_on_resnet20_in_about_the_expected_queries(cifar_job, out):
     assert rows.filter("success")["p_target"].min() >= 0.999 and rows["linf"].max() <= 8 / 255
 
 
+@pytest.mark.strength
 def test_bim_on_resnet50_as_in_paper_1(data, out):
     job = {
         "images": {"path": data / "ten-classes", "fit": "squash", "select": "correct-on-all"},
@@ -47,6 +49,7 @@ def test_bim_on_resnet50_as_in_paper_1(data, out):
     assert (rows["predicted"] == rows["target"]).sum() >= 32 and rows["success"].sum() >= 22
 
 
+@pytest.mark.slow
 def test_the_demo_has_successes_that_hold_in_a_fresh_process(tmp_path):
     command("run", "demo", "--set", "attacks.ea.max_queries=500", cwd=tmp_path)
     out, model = tmp_path / "runs/demo", "mobilenetv2_100.ra_in1k"
@@ -62,6 +65,7 @@ def test_the_demo_has_successes_that_hold_in_a_fresh_process(tmp_path):
     assert confidence == pytest.approx(own["confidence"].to_list(), abs=1e-4)
 
 
+@pytest.mark.strength
 def test_black_box_attacks_on_resnet20_are_as_strong_as_the_peers(cifar_job, out):
     cifar_job["attacks"] = [
         {"name": "hopskipjump", "max_queries": 3000},
@@ -76,6 +80,7 @@ def test_black_box_attacks_on_resnet20_are_as_strong_as_the_peers(cifar_job, out
     assert medians["hopskipjump"] < 0.3 and medians["boundary"] < 0.8
 
 
+@pytest.mark.strength
 def test_mga_needs_fewer_queries_with_real_surrogates(cifar_job, out, data):
     cifar_job["images"]["count"] = 10
     cifar_job["models"] += [

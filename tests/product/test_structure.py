@@ -32,7 +32,8 @@ MAY_IMPORT = {
     "job": "attacks defenses images models plugins probes store training",
     "planning": "attacks defenses engine images job kernels models probes store training",
     "driver": "attacks defenses engine job kernels models planning store",
-    "cli": "analyses attacks defenses driver job models planning probes store training",
+    "evaluation": "analyses attacks store",
+    "cli": "analyses attacks defenses driver evaluation job models planning probes store training",
 }
 
 

@@ -198,6 +198,7 @@ def test_trained_weights_and_their_names_change_only_with_the_revision(job, out,
     )
 
 
+@pytest.mark.slow
 def test_a_cifar_model_learns_from_nothing_on_ray(data, out):
     job = {
         "images": {"path": data / "cifar10-test.npz", "count": 200},

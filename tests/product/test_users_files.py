@@ -26,8 +26,8 @@ def short_reports(monkeypatch):
     """Two tables and a figure show as much here as a whole report, in a tenth of the time."""
     exhibits = report.exhibits
 
-    def first_few(*arguments):
-        for exhibit in exhibits(*arguments):
+    def first_few(*arguments, **options):
+        for exhibit in exhibits(*arguments, **options):
             yield exhibit
             if exhibit.figure is not None:
                 return
