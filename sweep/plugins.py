@@ -29,7 +29,8 @@ def load_method(kind: str, file: Path, symbol: str, name: str) -> Any:
             raise InputError(f"{symbol} must be a subclass of sweep.methods.{BASES[kind][0].__name__}")
         if inspect.isabstract(found):
             raise InputError(f"{symbol} must define {', '.join(sorted(vars(found)['__abstractmethods__']))}")
-        _declare_settings(settings := found.settings if issubclass(found, Attack) else found)
+        settings: Any = found.settings if issubclass(found, Attack) else found
+        _declare_settings(settings)
         if kind == "attack" and "eps" in settings.__dataclass_fields__ and not issubclass(settings, BoundedSettings):
             raise InputError(f"{symbol} has an eps that nothing enforces: inherit BoundedSettings, or rename it")
         return found

@@ -61,6 +61,8 @@ def test_every_command_leaves_a_users_files_in_every_folder_as_they_were(job, tm
         ("plan", path, "--out", out),
         (*running, "--set", "images.count=4"),
         ("status", out),
+        ("evaluate", job["models"][0]["factory"], job["images"]["path"], "--attack", "bim", "--out", "evaluated"),
+        ("evaluate", job["models"][0]["factory"], job["images"]["path"], "--attack", "pgd", "--out", "evaluated"),
         ("query", out, "SELECT * FROM results"),
         ("report", out),
         ("report", out, "--job", "study"),
