@@ -116,7 +116,7 @@ def test_files_that_a_report_no_longer_has_are_deleted_unless_they_were_edited(j
         (out / "report" / RECORD).unlink()
     (edited := next(out.glob("report/figures/*.png"))).write_text("edited")
     os.utime(edited, (2**32, 2**32))
-    monkeypatch.setattr(report, "exhibits", lambda *_: ())
+    monkeypatch.setattr(report, "exhibits", lambda *_, **__: ())
     printed("report", out)
     assert {file.name for file in files_in(out / "report")} == {"index.html", RECORD, edited.name}
 
