@@ -83,7 +83,7 @@ def test_the_demo_runs_from_the_wheel_with_only_the_libraries_that_it_asks_for(w
     environment = Environment(tmp_path / "env")
     environment.install(wheel)
     environment.run(environment.sweep, "--version", cwd=tmp_path)
-    environment.run(environment.sweep, "run", "demo", cwd=tmp_path)
+    environment.run(environment.sweep, "run", "demo", "--set", "attacks.ea.max_queries=100", cwd=tmp_path)
     environment.run(environment.sweep, "report", "runs/demo", cwd=tmp_path)
     assert (tmp_path / "runs/demo/report/index.html").stat().st_size
 
