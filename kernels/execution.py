@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sweep.errors import CannotRun
 from sweep.kernels.backends import PLAIN, Backend, Builders, Forward, gradient_builders, score_builders, tuned
+from sweep.kernels.errors import CannotRun
 from sweep.kernels.hazards import find_hazards, is_library_code
 from sweep.kernels.margins import same_gradients, same_logits
 from sweep.kernels.memory import is_out_of_memory

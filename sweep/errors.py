@@ -9,10 +9,6 @@ class InputError(Exception):
     """Bad input. The message says what is wrong and what to do; the command exits with status 2."""
 
 
-class CannotRun(Exception):
-    """A model cannot run an attack at all, so trying its cells one by one would not help. The message says why."""
-
-
 @contextmanager
 def located(where: object) -> Iterator[None]:
     """Puts a file, key or line in front of the input errors raised inside."""

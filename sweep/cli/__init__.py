@@ -10,7 +10,8 @@ import typer
 
 from sweep.cli.evaluate import evaluate
 from sweep.driver.options import PATIENCE_SECONDS, WorkerOptions
-from sweep.errors import CannotRun, InputError
+from sweep.errors import InputError
+from sweep.kernels.errors import CannotRun
 from sweep.settings import fraction
 from sweep.versions import version_of
 

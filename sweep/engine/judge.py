@@ -9,7 +9,8 @@ import torch
 from sweep.attacks.goals import Goals
 from sweep.defenses.base import Defense, NoDefense
 from sweep.engine.messages import NOT_FINITE, Failure, JudgeTask, Verdict
-from sweep.errors import CannotRun, describe
+from sweep.errors import describe
+from sweep.kernels.errors import CannotRun
 from sweep.kernels.execution import Disagreement, Runner
 from sweep.kernels.margins import same_logits
 from sweep.kernels.memory import is_out_of_memory

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from sweep.cache import cache_folder
-from sweep.errors import CannotRun, describe
+from sweep.errors import describe
 from sweep.images.pixels import Shape
+from sweep.kernels.errors import CannotRun
 from sweep.kernels.execution import Runner
 from sweep.kernels.memory import release_memory
 

@@ -31,9 +31,10 @@ from sweep.engine.messages import (
 from sweep.engine.model_cache import CannotLoad, ModelCache
 from sweep.engine.prober import measure, plan_of
 from sweep.engine.trainer import Trainer
-from sweep.errors import CannotRun, describe
+from sweep.errors import describe
 from sweep.images.pixels import Shape
 from sweep.kernels.devices import device_error
+from sweep.kernels.errors import CannotRun
 from sweep.kernels.execution import Runner
 from sweep.kernels.memory import is_out_of_memory, release_memory
 from sweep.kernels.precision import full_precision

@@ -8,7 +8,7 @@ from torch import nn
 from sweep.attacks.bim import BimSettings
 from sweep.attacks.goals import Goal, Goals
 from sweep.attacks.pgd import PgdSettings
-from sweep.errors import CannotRun
+from sweep.kernels.errors import CannotRun
 from sweep.testing.harness import DEVICE, attack, pictures, runner_for, succeeded, tasks_for
 from tests import nets
 

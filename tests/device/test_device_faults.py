@@ -16,9 +16,9 @@ import torch
 from sweep.defenses.base import NoDefense
 from sweep.engine import worker as workers
 from sweep.engine.messages import JudgeTask, Lane, Order
-from sweep.errors import CannotRun
 from sweep.kernels import devices, triton_fallback
 from sweep.kernels.cuda_graphs import GraphedForward
+from sweep.kernels.errors import CannotRun
 from sweep.kernels.memory import is_out_of_memory
 from sweep.kernels.sign_step import sign_step
 from sweep.models.classifier import Classifier

@@ -10,7 +10,7 @@ from sweep.attacks import ATTACKS
 from sweep.defenses.base import Defense
 from sweep.engine.batcher import Batcher
 from sweep.engine.messages import Failure
-from sweep.errors import CannotRun
+from sweep.kernels.errors import CannotRun
 from sweep.kernels.hazards import Hazards, find_hazards
 from sweep.kernels.precision import full_precision
 from sweep.testing.harness import (

@@ -19,7 +19,7 @@ from sweep.driver.ray_pool import Resources, plan_resources
 from sweep.engine import model_cache
 from sweep.engine.messages import Failure, JudgeTask, Lane
 from sweep.engine.worker import Worker
-from sweep.errors import CannotRun
+from sweep.kernels.errors import CannotRun
 from sweep.models.classifier import Classifier
 from sweep.testing.harness import essence, pictures, runner_for, tasks_for
 from tests import nets

@@ -33,7 +33,7 @@ MAY_IMPORT = {
     "planning": "attacks defenses engine images job kernels models probes store training",
     "driver": "attacks defenses engine job kernels models planning store",
     "evaluation": "analyses attacks store",
-    "cli": "analyses attacks defenses driver evaluation job models planning probes store training",
+    "cli": "analyses attacks defenses driver evaluation job kernels models planning probes store training",
 }
 
 
@@ -51,6 +51,7 @@ def imported_by(name):
 def test_packages_import_only_those_that_they_may():
     present = {file.relative_to(ROOT / "sweep").parts[0].removesuffix(".py") for file in ROOT.glob("sweep/**/*.py")}
     assert present - {"__init__", "__main__"} <= BASICS | MAY_IMPORT.keys()
+    assert not imported_by("kernels")
     for name in BASICS:
         assert imported_by(name) <= {"errors"}, name
     for position, (name, allowed) in enumerate(MAY_IMPORT.items()):

@@ -1,0 +1,5 @@
+"""The error for a model that cannot be run. It has its own file so that catching it needs no torch."""
+
+
+class CannotRun(Exception):
+    """A model cannot run an attack at all, so trying its cells one by one would not help. The message says why."""
