@@ -95,12 +95,12 @@ class _Watcher(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
-        given = [each for each in _tensors([args, [*(kwargs or {}).values()]]) if self._is_from_image(each)]
+        given = [each for each in tensors_in([args, [*(kwargs or {}).values()]]) if self._is_from_image(each)]
         if given:
-            is_mask = name == "__getitem__" and any(each.dtype is torch.bool for each in _tensors(args[1:]))
+            is_mask = name == "__getitem__" and any(each.dtype is torch.bool for each in tensors_in(args[1:]))
             self.saw_value_read |= name in _READ_VALUES or is_mask or (name == "where" and isinstance(result, tuple))
             self.saw_hook |= name == "register_hook"
-            for each in _tensors(args[0] if name == "__setitem__" else result):
+            for each in tensors_in(args[0] if name == "__setitem__" else result):
                 self._from_image[each if each._base is None else each._base] = True
         return result
 
@@ -110,9 +110,10 @@ class _Watcher(TorchFunctionMode):
         return base in self._from_image or tensor.grad_fn is not None
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """Yields the tensors in an operation's arguments or result, through any lists and tuples."""
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple):
         for each in value:
-            yield from _tensors(each)
+            yield from tensors_in(each)

@@ -1,6 +1,6 @@
 """The operations that a network runs on an image, with their weights and constants, and how they are wired."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sweep.kernels.hazards import tensors_in
 from sweep.models.contents import ObjectDigest
 
 _SQUASHING = frozenset(("sigmoid", "hardsigmoid", "special_expit", "softmax", "exp", "tanh", "erf"))
@@ -43,11 +44,11 @@ class Operations(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         name = getattr(func.__self__, "__name__", "") if name == "__get__" else name  # type: ignore[attr-defined]
         self.asks_for_device |= name in ("is_cuda", "is_cpu")
-        if made := list(_tensors(args[0] if name == "__setitem__" else result)):
+        if made := list(tensors_in(args[0] if name == "__setitem__" else result)):
             given = args, *sorted((kwargs or {}).items())
             if self._record:
                 self._record.add(name, self._numbered(given), *((each.dtype, each.requires_grad) for each in made))
-            traits = self._traits(name.strip("_"), list(_tensors(given)))
+            traits = self._traits(name.strip("_"), list(tensors_in(given)))
             for each in made:
                 self._count += 1
                 self.origins[each] = Origin(self._count, *traits)
@@ -74,11 +75,3 @@ class Operations(TorchFunctionMode):
             return bool(inputs), frozenset(), False
         since_layer = frozenset([name]).union(*(each.since_layer for each in inputs))
         return True, since_layer, name in _SQUASHING or all(each.squashed for each in inputs)
-
-
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from _tensors(each)
