@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.grad import conv2d_input
+from torch.nn import functional
 
 from sweep.kernels.folding import folded
 from sweep.kernels.hazards import has_forward_hooks
@@ -33,7 +33,9 @@ class _Frozen(nn.Module):
         reach: Any = zip(plain.kernel_size, plain.dilation, self.plain.padding, strict=True)
         self.padding_back = [(side - 1) * dilation - padding for side, dilation, padding in reach]
         self.kernel_back = None
-        if plain.stride == (1, 1) and min(self.padding_back) >= 0:
+        # oneDNN fills its vectors with channels, so it wastes most of each on the way back to an image's few.
+        self.is_narrow = plain.groups == 1 and plain.in_channels <= 2 * min(plain.stride)
+        if plain.stride == (1, 1) and min(self.padding_back) >= 0 and not self.is_narrow:
             swapped = plain.weight.unflatten(0, (plain.groups, -1)).transpose(1, 2).flatten(0, 1)
             self.kernel_back = swapped.flip(2, 3).contiguous(memory_format=_LAYOUT)
 
@@ -54,5 +56,11 @@ class _Convolution(torch.autograd.Function):
         if frozen.kernel_back is not None:
             geometry = frozen.padding_back, plain.stride, plain.dilation, plain.groups
             return torch.mkldnn_convolution(slope, frozen.kernel_back, None, *geometry), None
-        geometry = plain.stride, plain.padding, plain.dilation, plain.groups
-        return conv2d_input(context.shape, plain.weight, slope, *geometry), None
+        if frozen.is_narrow:
+            geometry = plain.kernel_size, plain.dilation, plain.padding, plain.stride
+            return functional.fold(plain.weight.flatten(1).T @ slope.flatten(2), context.shape[2:], *geometry), None
+        # Only its shape and layout are read. torch's own conv2d_input gives none, and so copies twice.
+        unread = torch.empty(context.shape, memory_format=_LAYOUT)
+        geometry = plain.stride, plain.padding, plain.dilation, False, (0, 0), plain.groups
+        wanted = True, False, False
+        return torch.ops.aten.convolution_backward(slope, unread, plain.weight, None, *geometry, wanted)[0], None
