@@ -221,6 +221,6 @@ def _changing_answers(rows: pl.DataFrame, store: Store) -> list[str]:
     ]
     return [
         f"{_against(row)} answers the same image differently, so each verdict is one draw and attacks are misled. "
-        "Remove any randomness, or average over it."
+        "Make it a RandomDefense that draws only from its keys, which attacks average over and verdicts vote on."
         for row in pl.concat(fronts).unique().sort(pl.all()).collect().to_dicts()
     ]

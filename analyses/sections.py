@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from sweep.analyses import figures, gallery, rates, robust_accuracy
+from sweep.analyses import figures, gallery, rates, robust_accuracy, transfer_matrix
 from sweep.analyses.budget_sections import Distances, budget_exhibits
 from sweep.analyses.exhibit import Exhibit
 from sweep.analyses.labels import bound_label, labelled, readable
@@ -15,7 +15,8 @@ from sweep.store.reader import Store
 
 
 def exhibits(store: Store, near: Distances, *, papers: bool) -> Iterator[Exhibit]:
-    results, models = labelled(store.results_by_job.collect()), store.models.collect()
+    stored, models = store.results_by_job.collect(), store.models.collect()
+    results = labelled(stored)
     counts = clean_counts(store, answers := clean_answers(store))
     if len(counts):
         yield from robust_accuracy.exhibits(store, near.linf, near.l2)
@@ -36,8 +37,10 @@ def exhibits(store: Store, near: Distances, *, papers: bool) -> Iterator[Exhibit
             "Successes of the square stage are a sign that the gradients mislead."
         )
         yield Exhibit("stages", "The stages that succeeded", caption, stages)
+    yield from transfer_matrix.exhibits(stored)
+    if ((querying := results.remove(feedback="transfer"))["status"] == "ok").any():
+        yield from budget_exhibits(querying, store.traces, models, near)
     if (results["status"] == "ok").any():
-        yield from budget_exhibits(results, store.traces, models, near)
         yield from _about_attacks(store, results, models, counts)
     if len(accuracy := rates.clean_accuracy(answers)):
         yield Exhibit(

@@ -25,7 +25,10 @@ _MAX_BATCH_VALUES = {"cpu": 2**21, "cuda": 2**25}
 _CHECKING_SHARE = 0.01  # of the time goes to comparing real queries with the plain module
 _CLOSELY_WATCHED = 32  # images of a user's own network that are checked whatever it costs
 _MOST_REPEATS = 8
-_RANDOM = "the model answers the same image differently in eval mode; look for dropout or noise in forward()"
+_RANDOM = (
+    "the model answers the same image differently in eval mode; look for dropout or noise in forward(), and move any "
+    "that is meant to defend it into a random defense"
+)
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +72,8 @@ class Runner:
     def limit_memory(self, share: float) -> None:
         """Keeps batches and attacks' state to a share of their usual size. Back ends are let go, with their buffers."""
         usual = min(_MAX_BATCH[self.device.type], _MAX_BATCH_VALUES[self.device.type] // self.shape.numel())
-        self.memory_share, self._largest_batch = share, 1 if self._alone else max(1, int(usual * share))
-        self.plain_batch_size = max(1, self._largest_batch // 3)
+        self.memory_share, self.largest_batch = share, 1 if self._alone else max(1, int(usual * share))
+        self.plain_batch_size = max(1, self.largest_batch // 3)
         for name in ("scores", "gradients"):
             vars(self).pop(name, None)
 
@@ -79,7 +82,11 @@ class Runner:
         """Gives the logits of the module as it was given. Every verdict comes from here."""
         if self._is_random:
             raise CannotRun(_RANDOM)
-        return torch.cat([self._plain_forward(batch) for batch in images.split(self.plain_batch_size)])
+        return torch.cat([self.differentiable(batch) for batch in images.split(self.plain_batch_size)])
+
+    def differentiable(self, images: torch.Tensor) -> torch.Tensor:
+        """Gives the same in one batch, with autograd. A copy goes in, since a module may edit its input."""
+        return self.network(images.clone())
 
     def confirm(self, images: torch.Tensor, logits: torch.Tensor) -> None:
         """Classifies images again, so that no verdict rests on chance or on the other images of a batch."""
@@ -112,7 +119,7 @@ class Runner:
             return same_logits(forward(self._sample[:count].clone()), expected[:count])
 
         name, forward = self._first_faithful(builders, agrees)
-        return tuned(name, forward, forward, self._sample[0], self._largest_batch)
+        return tuned(name, forward, forward, self._sample[0], self.largest_batch)
 
     @cached_property
     def gradients(self) -> Backend:
@@ -136,7 +143,7 @@ class Runner:
         def timed(images: torch.Tensor) -> torch.Tensor:
             return _differentiate(forward, images, _first_logit)[0]
 
-        return tuned(name, forward, timed, self._sample[0], self._largest_batch)
+        return tuned(name, forward, timed, self._sample[0], self.largest_batch)
 
     def check_next_query(self) -> None:
         """Has the next batch of each back end compared with the plain module, whatever that costs."""
@@ -188,14 +195,14 @@ class Runner:
 
     def _first_faithful(self, builders: Builders, agrees: Callable[[Forward, int], bool]) -> tuple[str, Forward]:
         reasons: list[str] = []
-        chosen: tuple[str, Forward] = PLAIN, self._plain_forward
+        chosen: tuple[str, Forward] = PLAIN, self.differentiable
         for name, build in builders.items():
             try:
                 # torch.fx prints a traceback of its own for an error inside a graph.
                 with redirect_stderr(io.StringIO()):
                     forward = build()
                     # Two batch sizes, neither the one traced, expose a graph that fixed its batch.
-                    if all(agrees(forward, count) for count in {1, min(3, self._largest_batch)}):
+                    if all(agrees(forward, count) for count in {1, min(3, self.largest_batch)}):
                         chosen = name, forward
                         break
                 reasons.append(f"{name} disagrees with the plain model")
@@ -207,12 +214,8 @@ class Runner:
             log.warning("%s, so %s is used", reasons[0], chosen[0])
         return chosen
 
-    def _plain_forward(self, images: torch.Tensor) -> torch.Tensor:
-        """A copy goes in, since a module may edit its input."""
-        return self.network(images.clone())
-
     def _plain_gradient(self, images: torch.Tensor, objective: Forward) -> tuple[torch.Tensor, torch.Tensor]:
-        return _differentiate(self._plain_forward, images, objective)
+        return _differentiate(self.differentiable, images, objective)
 
     def _guarded(self, backend: Backend, function: Callable[..., Any], *arguments: Any) -> Any:
         """An error in a fast back end need not be the model's."""

@@ -61,6 +61,5 @@ class _Convolution(torch.autograd.Function):
             return functional.fold(plain.weight.flatten(1).T @ slope.flatten(2), context.shape[2:], *geometry), None
         # Only its shape and layout are read. torch's own conv2d_input gives none, and so copies twice.
         unread = torch.empty(context.shape, memory_format=_LAYOUT)
-        geometry = plain.stride, plain.padding, plain.dilation, False, (0, 0), plain.groups
-        wanted = True, False, False
-        return torch.ops.aten.convolution_backward(slope, unread, plain.weight, None, *geometry, wanted)[0], None
+        rest = plain.stride, plain.padding, plain.dilation, False, (0, 0), plain.groups, (True, False, False)
+        return torch.ops.aten.convolution_backward(slope, unread, plain.weight, None, *rest)[0], None

@@ -1,4 +1,4 @@
-"""A user's own attack, defense or probe, named as "file.py:Class". Its revision is the hash of its source."""
+"""A user's own attack, defense or probe, named as "file.py:name". Its revision is the hash of its source."""
 
 import dataclasses
 import inspect
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from sweep.attacks.base import Attack, AttackKind
+from sweep.attacks.outside import Outside
 from sweep.attacks.settings import BoundedSettings
 from sweep.attacks.simple import SimpleAttack
 from sweep.defenses.base import Defense
@@ -37,14 +38,29 @@ def load_method(kind: str, file: Path, symbol: str, name: str) -> Any:
 
     with OwnCode(file, symbol) as code:
         method = code.use(prepared)
-        digest = code.digest + _digest_of_the_rest(method, code)
+        digest = code.digest + _digest_of_the_rest(code, method, getattr(method, "settings", None))
     # A subclass, since the file may only have imported the class.
     return type(symbol, (method,), {"name": name, "revision": digest + str(getattr(method, "revision", ""))})
 
 
-def _digest_of_the_rest(method: type, code: OwnCode) -> str:
+def load_outside(file: Path, symbol: str, name: str) -> type[Outside]:
+    def as_attack(function: Any) -> type[Outside]:
+        if isinstance(function, type):
+            raise InputError(f"{symbol} is a class; write a function (model, images, labels) that makes and runs it")
+        return type(symbol, (Outside,), {"name": name, "function": staticmethod(function)})
+
+    with OwnCode(file, symbol) as code:
+        attack = code.use(as_attack)
+        attack.revision = code.digest + _digest_of_the_rest(code, attack.function)
+        # As one of the file's classes, it takes along the modules that the function imports only when it runs.
+        attack.__module__ = code.module.__name__
+        vars(code.module)[f"_{symbol}_as_attack"] = attack
+    return attack
+
+
+def _digest_of_the_rest(code: OwnCode, *parts: object) -> str:
     """Hashes what a method uses besides its file and the neighbours that this imports at its top, if anything."""
-    contents = ObjectDigest().add(method, getattr(method, "settings", None))
+    contents = ObjectDigest().add(*parts)
     code.imported_by_functions = contents.imported_by_functions
     used = contents.source_files | contents.named_files() | code.imported() | code.files_read
     rest = {each.resolve() for each in used} - {each.resolve() for each in code.hashed}

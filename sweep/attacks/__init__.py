@@ -10,6 +10,7 @@ from sweep.attacks.ea import Ea
 from sweep.attacks.fab import Fab
 from sweep.attacks.hopskipjump import HopSkipJump
 from sweep.attacks.mga import Mga
+from sweep.attacks.mi_fgsm import MiFgsm
 from sweep.attacks.pgd import Pgd
 from sweep.attacks.rays import Rays
 from sweep.attacks.simba import Simba
@@ -17,5 +18,8 @@ from sweep.attacks.square import Square
 
 ATTACKS: dict[str, type[AttackKind]] = {
     attack.name: attack
-    for attack in (Ea, Bim, Pgd, Simba, HopSkipJump, Boundary, Mga, Square, Rays, Apgd, Fab, AutoAttack, Cascade)
+    for attack in (
+        *(Ea, Bim, Pgd, Simba, HopSkipJump, Boundary, Mga, Square),
+        *(Rays, Apgd, Fab, AutoAttack, Cascade, MiFgsm),
+    )
 }

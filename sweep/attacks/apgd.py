@@ -16,7 +16,7 @@ from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.ensemble import Ensemble, Stage, Stages
 from sweep.attacks.goals import NO_RIVAL, Goal, cross_entropy, dlr, margin
 from sweep.attacks.rows import Rows
-from sweep.attacks.settings import NormSettings
+from sweep.attacks.settings import NormSettings, eot_setting
 from sweep.kernels.tensors import per_image, take, to_device, view_rows
 from sweep.settings import setting
 
@@ -36,6 +36,7 @@ class RunSettings(NormSettings):
     loss: str = "ce"
     rival: int = NO_RIVAL
     from_clean: bool = False
+    eot: int = eot_setting()
 
     @property
     def query_limit(self) -> None:
@@ -187,8 +188,10 @@ class ApgdRun(Attack[RunSettings, ApgdState]):
 class GradientEnsemble(NormSettings, Ensemble):
     """An ensemble of gradient runs, in either norm."""
 
+    eot: int = eot_setting()
+
     def stage(self, attack: type[Attack], name: str, start: np.ndarray | None = None, **settings: object) -> Stage:
-        return Stage(attack, RunSettings(eps=self.eps, norm=self.norm, **settings), start, name)  # type: ignore[arg-type]
+        return Stage(attack, RunSettings(eps=self.eps, norm=self.norm, eot=self.eot, **settings), start, name)  # type: ignore[arg-type]
 
     def rivals(self, goal: Goal) -> Stages:
         """Classifies the clean image, and gives the wrong classes from the likeliest down."""

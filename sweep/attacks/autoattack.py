@@ -30,7 +30,7 @@ class AutoAttack(GradientEnsemble):
         loss = usable_loss("dlr", goal, rivals)
         for rival in rivals if goal.target is None and not goal.tau else [NO_RIVAL]:
             yield self.stage(ApgdRun, "apgd-t", steps=_STEPS, loss=loss, rival=rival)
-        yield from Fab(eps=self.eps, norm=self.norm).toward(goal, rivals)
+        yield from Fab(eps=self.eps, norm=self.norm, eot=self.eot).toward(goal, rivals)
         yield square_stage(self, _SQUARE_QUERIES)
 
     @property

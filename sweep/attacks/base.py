@@ -24,6 +24,7 @@ from sweep.kernels.draws import Draws
 class Feedback(Enum):
     """The most that an attack is told about an image."""
 
+    TRANSFER = "transfer"  # nothing by the model itself, and only its surrogates' gradients
     LABELS = "labels"
     SCORES = "scores"
     GRADIENTS = "gradients"
@@ -56,6 +57,7 @@ class Cells(Rows):
     # An image to begin at, where `has_start`. For a label-only attack it should meet the goal.
     start: torch.Tensor | None = None
     has_start: np.ndarray | None = None
+    eot: Any = None  # how many draws of a random defense each gradient is the mean of
 
     def __len__(self) -> int:
         return len(self.seed)

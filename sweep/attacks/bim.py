@@ -14,7 +14,7 @@ import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.rows import Rows
-from sweep.attacks.settings import BoundedSettings
+from sweep.attacks.settings import BoundedSettings, eot_setting
 from sweep.errors import InputError
 from sweep.kernels.tensors import take
 from sweep.settings import LARGEST_COUNT, check_pixel_distance, meant_level, setting
@@ -24,6 +24,7 @@ from sweep.settings import LARGEST_COUNT, check_pixel_distance, meant_level, set
 class BimSettings(BoundedSettings):
     alpha: float = setting(None, "step size; by default eps/4, or eps/steps if that is larger")
     steps: int = setting(5, "gradient steps, all of which run", low=1, high=LARGEST_COUNT)
+    eot: int = eot_setting()
 
     def __post_init__(self) -> None:
         super().__post_init__()

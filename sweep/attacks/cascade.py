@@ -107,7 +107,7 @@ class Cascade(GradientEnsemble):
         return self.stage(AnnealedRun, name, None, steps=steps, loss=loss, **settings)
 
     def _full_search(self, goal: Goal) -> Stages:
-        return AutoAttack(eps=self.eps, norm=self.norm).stages(goal)
+        return AutoAttack(eps=self.eps, norm=self.norm, eot=self.eot).stages(goal)
 
     @property
     def query_bound(self) -> int:

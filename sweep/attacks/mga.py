@@ -8,15 +8,14 @@ Departures: every surrogate normalises its own input; they are climbed by log-od
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.rows import Rows
-from sweep.attacks.settings import BlackBoxSettings, BoundedSettings, eps_setting
+from sweep.attacks.settings import BlackBoxSettings, BoundedSettings, SurrogateSettings, eps_setting
 from sweep.kernels.noise import are_below, random_shorts, random_signs, random_uniform
 from sweep.kernels.tensors import per_image, take, to_device
 from sweep.settings import setting
@@ -26,7 +25,7 @@ TRANSFER_STEP = 0.01
 
 
 @dataclass(frozen=True)
-class MgaSettings(BlackBoxSettings, BoundedSettings):
+class MgaSettings(SurrogateSettings, BlackBoxSettings, BoundedSettings):
     default_max_queries = 1000
 
     eps: float = eps_setting(12 / 255)
@@ -34,13 +33,6 @@ class MgaSettings(BlackBoxSettings, BoundedSettings):
     transfer_steps: int = setting(10, "MI-FGSM steps on the surrogates", low=1, high=10_000)
     crossover_rate: float = setting(0.7, "share of the winner's signs that the loser takes", low=0, high=1)
     mutation_rate: float = setting(0.001, "share of its signs that it then flips", low=1e-5, high=1)
-
-    @property
-    def helpers(self) -> tuple[str, ...]:
-        return self.surrogates
-
-    def with_helpers(self, names: tuple[str, ...]) -> Self:
-        return replace(self, surrogates=names)
 
     def queries_in(self, iterations: int) -> int:
         return POPULATION + iterations

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
@@ -12,6 +12,7 @@ from sweep.settings import LARGEST_COUNT, Settings, setting
 
 ROUNDING_QUERIES = 12  # the most that one search for an 8-bit success makes; see `sweep.engine.rounding`
 ROUNDING_SPACING = 2**0.25  # how much the queries must grow between two searches
+EOT_DRAWS = 20
 _LARGEST_L2 = 10_000
 
 
@@ -48,6 +49,18 @@ class AttackSettings(Settings, ABC):
     @abstractmethod
     def query_bound(self) -> int:
         """The most queries that one run can make."""
+
+
+def check_bound(settings: Any, norm: str) -> None:
+    """Checks the `eps` of some settings, and in L∞ raises it to the level that it stands for."""
+    if norm == "linf":
+        settings.fill_level("eps")
+    elif not 1 / 255 <= settings.eps <= _LARGEST_L2:
+        raise InputError(f"eps: in L2 it must be from 1/255, which moves one value by a level, to {_LARGEST_L2:,}")
+
+
+def eot_setting() -> Any:
+    return setting(EOT_DRAWS, "draws of a random defense that each gradient averages", low=1, high=10**4, added=True)
 
 
 def eps_setting(default: float) -> Any:
@@ -92,10 +105,7 @@ class NormSettings(BoundedSettings):
         super().__post_init__()
 
     def check_eps(self) -> None:
-        if self.norm == "linf":
-            super().check_eps()
-        elif not 1 / 255 <= self.eps <= _LARGEST_L2:
-            raise InputError(f"eps: in L2 it must be from 1/255, which moves one value by a level, to {_LARGEST_L2:,}")
+        check_bound(self, self.norm)
 
     @cached_property
     def threat(self) -> Threat:
@@ -134,3 +144,15 @@ class BlackBoxSettings(AttackSettings):
     @abstractmethod
     def queries_in(self, iterations: int) -> int:
         """The most queries that so many steps can make."""
+
+
+@dataclass(frozen=True)
+class SurrogateSettings(AttackSettings):
+    """The settings of an attack that asks surrogate models for gradients. A subclass declares `surrogates`."""
+
+    @property
+    def helpers(self) -> tuple[str, ...]:
+        return vars(self)["surrogates"]
+
+    def with_helpers(self, names: tuple[str, ...]) -> Self:
+        return replace(self, surrogates=names)  # type: ignore[call-arg]

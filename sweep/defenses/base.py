@@ -2,6 +2,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from sweep.settings import Settings
@@ -32,6 +33,14 @@ class Defense(Settings, ABC):
         if self.differentiable and defended.requires_grad:
             return defended
         return defended.detach() + (images - images.detach())
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    def drawn(self, keys: np.ndarray) -> "Defense":
+        """Gives the defense with its randomness fixed, by one 64-bit key for each image of a batch."""
+        return self
 
     def identity(self) -> tuple[Any, ...]:
         return self.name, self.revision, self.canonical()

@@ -5,9 +5,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from sweep.defenses.base import Defense
+from sweep.kernels.draws import mix64
 from sweep.settings import setting
 
 
@@ -28,6 +30,13 @@ class Chain(Defense):
 
     def apply_with_gradient(self, images: torch.Tensor, *, fast: bool = True) -> torch.Tensor:
         return functools.reduce(lambda seen, link: link.apply_with_gradient(seen, fast=fast), self.of, images)
+
+    @property
+    def is_random(self) -> bool:
+        return any(link.is_random for link in self.of)
+
+    def drawn(self, keys: np.ndarray) -> Defense:
+        return Chain(tuple(link.drawn(mix64(keys + np.uint64(at))) for at, link in enumerate(self.of)))
 
     def canonical(self) -> str:
         links = [{"name": link.name, **json.loads(link.canonical())} for link in self.of]

@@ -52,6 +52,7 @@ class Attacked:
 
     cells: list[GridCell]
     stored_run: Row | None = None  # its `RUN_COLUMNS`, if it ran earlier
+    taken: np.ndarray | None = None  # the image, if that was crafted for another model and is yet to be stored for this
 
 
 class ProbePart(NamedTuple):
@@ -83,8 +84,8 @@ class Recorder:
     def record(self, result: Any) -> None:
         """Takes a task's result, or its Failure."""
         match self.awaited.pop(result.key):
-            case Attacked(cells, stored_run):
-                self._outcome(cells, result, stored_run)
+            case Attacked() as attacked:
+                self._outcome(attacked, result)
             case PredictionRequest() as request:
                 self._prediction(request, result)
             case ProbePart() as part:
@@ -126,14 +127,22 @@ class Recorder:
             rows.append(row | {name: getattr(verdict, name) for name in _PREDICTED})
         self._writer.add({"predictions": rows})
 
-    def _outcome(self, cells: Sequence[GridCell], result: Outcome | Failure, stored_run: Row | None) -> None:
-        if isinstance(result, Outcome) and result.run and isinstance(result.verdicts[0], Failure):
+    def _outcome(self, attacked: Attacked, result: Outcome | Failure) -> None:
+        cells, stored_run, taken = attacked.cells, attacked.stored_run, attacked.taken
+        if (
+            isinstance(result, Outcome)
+            and (result.run or taken is not None)
+            and isinstance(result.verdicts[0], Failure)
+        ):
             result = result.verdicts[0]
         if isinstance(result, Failure):
             self.failed(cells, "judge" if stored_run else "attack", result.message)
             return
         rows: dict[str, list[Row]] = {"results": []}
         facts = {"status": "ok", "precision": PRECISION, "device": result.device, **result.noise, **(stored_run or {})}
+        if taken is not None:
+            facts["seconds"] = 0.0
+            rows["adversarial_images"] = [{"attack_id": cells[0].attack_id, **pack_image(taken)}]
         if run := result.run:
             facts |= {name: getattr(run, name) for name in RUN_COLUMNS if name != "device"}
             if run.stop_reason == "no_start":

@@ -114,6 +114,11 @@ def _run_stages(study: Study, writer: Writer, executor: Executor, progress: Prog
 
     cells = grid.cells["task_id"].n_unique()
     progress.counting(cells, "cells", "queries", done=cells - len(missing))
+    if (missing.drop_nulls("craft_id").group_by("image_id").agg(pl.n_unique("clean_id"))["clean_id"] > 1).any():
+        progress.note(
+            "the models see the images at different sizes or crops, so a transfer attack is crafted for each of those; "
+            'with fit = "crop" under [images], models of one size share one'
+        )
     stages.attack(missing)
     counts = cells, cells - len(missing), progress.done - cells + len(missing)
     stages.restore_clean_images(grid)

@@ -8,7 +8,7 @@ from sweep.driver.work import Work
 from sweep.errors import InputError
 from sweep.planning.axes import Axes
 from sweep.planning.grid import Grid, lacking_for_cells, plan_grid
-from sweep.planning.plan import unfinished
+from sweep.planning.plan import crafted, unfinished
 from sweep.planning.predictions import PredictionRequest, check_accuracy
 from sweep.planning.selection import Selector
 from sweep.store.parts import scan
@@ -61,7 +61,15 @@ class Stages:
     def attack(self, missing: pl.DataFrame, stage: str = "attacking") -> None:
         # An adversarially trained model is in no lane of the base model's, so it judges an image once that is stored.
         waits = pl.col("derived_model_id").is_not_null(), ~pl.col("adaptive")
-        self._executor.run(stage, self._work.cell_queues(missing.remove(waits)))
+        left = self._work.record_unattackable(missing.remove(waits))
+        while len(left):
+            # A transfer attack is crafted with the first model that needs it, and the others then take its image.
+            cells = left.join(crafted(self._writer.layout), "craft_id", "left", maintain_order="left")
+            is_new = pl.col("craft_id").is_not_null() & pl.col("crafted_by").is_null()
+            follows = is_new & (pl.col("attack_id") != pl.first("attack_id").over("craft_id"))
+            self._executor.run(stage, self._work.cell_queues(cells.remove(follows)))
+            self._writer.flush()
+            left, stage = cells.filter(follows).drop("crafted_by"), "judging"
         self._writer.flush()
         if len(waiting := missing.filter(waits)):
             self._executor.run("judging", self._work.judge_queues(waiting))

@@ -56,22 +56,23 @@ class Work:
         ]
 
     def cell_queues(self, frame: pl.DataFrame) -> list[Queue]:
-        """Records the cells that need no worker, and queues the rest. `attacked` marks those whose image is stored."""
-        frame = self._record_unattackable(frame)
+        """Queues cells. `attacked` marks those whose image is stored, and `crafted_by` names another's to take."""
         saved = self._layout.snapshots()
         stored, fresh = frame.filter("attacked"), frame.remove("attacked")
+        taking, fresh = fresh.drop_nulls("crafted_by"), fresh.filter(pl.col("crafted_by").is_null())
+        judging = [*self._judge_queues(stored), *self._judge_queues(taking.sort("defense_index"), "crafted_by")]
         # Interrupted attacks go first. The rows of an attack are together, with the undefended one in front.
         fresh = fresh.sort(~pl.col("attack_id").is_in(saved), "repeat", "image_index", "attack_id", "defense_index")
         fresh = fresh.with_columns(queried=pl.coalesce("derived_model_id", "model_id"))
         lanes = fresh.partition_by("model", "queried", "attack", "surrogates", "through_index")
         attacks = map(self._attack_queue, lanes)
         # Cheap lanes go first, so that a long run has results to look at early.
-        return sorted([*self._judge_queues(stored), *attacks], key=lambda queue: queue.query_bound / len(queue))
+        return sorted([*judging, *attacks], key=lambda queue: queue.query_bound / len(queue))
 
     def judge_queues(self, frame: pl.DataFrame) -> list[Queue]:
         """Queues cells whose attacks have had their turn. Those whose attack failed fail too."""
         stored = scan(self._layout, "results").select("attack_id").collect().to_series().implode()
-        frame, is_attacked = self._record_unattackable(frame), pl.col("attack_id").is_in(stored)
+        frame, is_attacked = self.record_unattackable(frame), pl.col("attack_id").is_in(stored)
         self._recorder.failed(list(self.cells(frame.remove(is_attacked))), "judge", "its attack failed")
         return self._judge_queues(frame.filter(is_attacked))
 
@@ -84,7 +85,7 @@ class Work:
             self._recorder.clean_image(cell.clean_id, image)
         return True
 
-    def _record_unattackable(self, frame: pl.DataFrame) -> pl.DataFrame:
+    def record_unattackable(self, frame: pl.DataFrame) -> pl.DataFrame:
         """Records the cells that no attack is run for, such as a misclassified image's, and gives the others."""
         known, failures = self._recorder.predictions.known, self._recorder.predictions.failures
         vain_searches = self._stored_runs(scan(self._layout, "results").filter(status="no_start"))
@@ -140,29 +141,32 @@ class Work:
                     key, clean, cell.goal, settings[cell.attack_index], cell.draw_seed, defenses, start=start
                 )
 
-    def _judge_queues(self, frame: pl.DataFrame) -> list[Queue]:
-        """Queues cells whose adversarial images are stored, with a queue for each model that classifies them."""
+    def _judge_queues(self, frame: pl.DataFrame, source: str = "attack_id") -> list[Queue]:
+        """Queues cells whose images are stored under the ids in a column, with a queue for each judging model."""
         queues = []
         for own in frame.partition_by("model", "derived_model_id"):
-            lane = Lane(next(self.cells(own.head(1))).model.key())
-            queues.append(Queue(lane, self._judge_tasks(own), own["attack_id"].n_unique(), self._recorder.record))
+            lane, tasks = Lane(next(self.cells(own.head(1))).model.key()), self._judge_tasks(own, source)
+            queues.append(Queue(lane, tasks, own[source].n_unique(), self._recorder.record))
         return queues
 
-    def _judge_tasks(self, frame: pl.DataFrame) -> Iterator[Task | Failure]:
-        runs = self._stored_runs(scan(self._layout, "results").join(frame.lazy(), "attack_id", "semi"))
+    def _judge_tasks(self, frame: pl.DataFrame, source: str) -> Iterator[Task | Failure]:
+        runs = self._stored_runs(
+            scan(self._layout, "results").filter(pl.col("attack_id").is_in(frame[source].implode()))
+        )
         by_attack: dict[str, list[GridCell]] = defaultdict(list)
-        for cell in self.cells(frame):
-            by_attack[cell.attack_id].append(cell)
+        for attack_id, cell in zip(frame[source], self.cells(frame), strict=True):
+            by_attack[attack_id].append(cell)
         for attack_id, image in adversarial_images(self._layout, list(by_attack)):
             # The key is a cell's, since several models may judge one attack's image at the same time.
             cells = by_attack[attack_id]
-            self._recorder.awaited[key := cells[0].task_id] = Attacked(cells, runs[attack_id])
+            key, first, is_taken = cells[0].task_id, cells[0], cells[0].attack_id != attack_id
+            self._recorder.awaited[key] = Attacked(cells, runs[attack_id], image if is_taken else None)
             if image is None:
                 yield Failure(key, MISSING_IMAGE)
-            elif isinstance(clean := self._load(key, cells[0].model, cells[0].image_index), Failure):
+            elif isinstance(clean := self._load(key, first.model, first.image_index), Failure):
                 yield clean
             else:
-                yield JudgeTask(key, clean, tuple(cell.defense for cell in cells), image, cells[0].goal)
+                yield JudgeTask(key, clean, tuple(cell.defense for cell in cells), image, first.goal)
 
     @staticmethod
     def _stored_runs(results: pl.LazyFrame) -> dict[str, Row]:

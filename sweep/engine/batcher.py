@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from sweep.engine.messages import NOT_FINITE, AttackRun, AttackTask, Failure
 from sweep.engine.oracle import Oracle
 from sweep.engine.results import Ended, settle
 from sweep.engine.running import Running
-from sweep.engine.stages import StagedCell
+from sweep.engine.stages import MERIT, StagedCell
 from sweep.kernels.execution import Disagreement, Runner, torch_threads
 
 # A round this long hides the cost of its own bookkeeping.
@@ -31,7 +32,7 @@ class Batcher:
         self, kind: type[AttackKind], runner: Runner, surrogates: Sequence[Runner] = (), defense: Defense | None = None
     ) -> None:
         self.kind, self.runner = kind, runner
-        self.oracle = Oracle(runner, surrogates, defense or NoDefense(), white_box=kind.feedback is Feedback.GRADIENTS)
+        self.oracle = Oracle(runner, surrogates, defense or NoDefense(), kind.feedback)
         backend = self.oracle.backend
         batches = max(1, round(_ROUND_SECONDS / (backend.seconds_per_image * backend.batch_size)))
         self.capacity = math.ceil(batches * backend.batch_size / kind.width)
@@ -135,11 +136,17 @@ class Batcher:
             fault = NOT_FINITE if stop is Stop.ERROR else was_never_inside and run.queries > _FIRST_PROBES and _OUTSIDE
             ended = Ended(cell.task, Failure(keys[row], fault) if fault else run, spares)
             if cell.is_ensemble and isinstance(ended.run, AttackRun):
-                if running.passed is not None and running.passed.ends_at_iterate[row]:
+                findings = batch.attack.findings(running.state, row)
+                if self.oracle.defense.is_random:
+                    # The stages' own scores cannot choose between their images, since the luckiest would win.
+                    ended.run = replace(run, adversarial=spares[-1]) if spares and ledger.best_met[row] else run
+                    margin = self.oracle.typical_margin(ended.run.adversarial, cell.task.goal, cell.stage_task.seed)
+                    findings = findings | {MERIT: margin}
+                elif running.passed is not None and running.passed.ends_at_iterate[row]:
                     ((_, ended.run),) = settle([ended], self.oracle, self.runner)
                 cell.saved = {}
                 if isinstance(ended.run, AttackRun):
-                    if not (whole := cell.finish_stage(ended.run, batch.attack.findings(running.state, row))):
+                    if not (whole := cell.finish_stage(ended.run, findings)):
                         self._enter(cell)
                         continue
                     ended = Ended(cell.task, whole, [])

@@ -9,6 +9,7 @@ import torch
 from sweep.attacks.goals import Goals
 from sweep.defenses.base import Defense, NoDefense
 from sweep.engine.messages import NOT_FINITE, Failure, JudgeTask, Verdict
+from sweep.engine.votes import voted_logits
 from sweep.errors import describe
 from sweep.kernels.errors import CannotRun
 from sweep.kernels.execution import Disagreement, Runner
@@ -41,7 +42,7 @@ def judge(
             defended = defense.apply(images[rows])
             if defended.shape != (len(rows), *images.shape[1:]):
                 raise ValueError(f"{defense.name} must keep the images' shape")
-            logits, won = _classify(runner, defended, [tasks[row] for row in rows], defense)
+            logits, won = _classify(runner, images[rows], defended, [tasks[row] for row in rows], defense)
         except Exception as error:  # One defense's failure must not lose the attack or the other verdicts.
             if is_out_of_memory(error) or isinstance(error, CannotRun):
                 raise
@@ -57,8 +58,9 @@ def judge(
         first = verdicts[rows[0], defense]
         if checked is not None and defense not in checked and tasks[0].goal is None and isinstance(first, Verdict):
             checked.add(defense)
+            once = runner.plain(defended[:1]).cpu() if defense.is_random else logits[:1]
             again = runner.plain(defense.apply(images[rows[:1]])).cpu()
-            verdicts[rows[0], defense] = replace(first, repeatable=same_logits(again, logits[:1]))
+            verdicts[rows[0], defense] = replace(first, repeatable=same_logits(again, once))
     return [([verdicts[row, defense] for defense in task.defenses], noise[row]) for row, task in enumerate(tasks)]
 
 
@@ -67,20 +69,25 @@ def _to_input(images: list[np.ndarray], runner: Runner) -> torch.Tensor:
 
 
 def _classify(
-    runner: Runner, images: torch.Tensor, tasks: list[JudgeTask], defense: Defense
+    runner: Runner, images: torch.Tensor, defended: torch.Tensor, tasks: list[JudgeTask], defense: Defense
 ) -> tuple[torch.Tensor, np.ndarray]:
-    """Gives the logits of defended images, and which are successes."""
+    """Gives the logits of images behind a defense, and which are successes. A random defense is drawn afresh."""
     known = [task.logits for task in tasks if task.logits is not None and task.defenses[0] == defense]
-    is_known = len(known) == len(tasks)
-    logits = torch.from_numpy(np.stack(known)) if is_known else runner.plain(images).float().cpu()
+    is_one_pass = len(known) < len(tasks) and not defense.is_random
+    if is_one_pass:
+        logits = runner.plain(defended).float().cpu()
+    elif len(known) == len(tasks):
+        logits = torch.from_numpy(np.stack(known))
+    else:
+        logits = voted_logits(runner, defense, images, [task.clean for task in tasks]).cpu()
     if not (goals := [task.goal for task in tasks if task.goal]):
         return logits, np.zeros(len(tasks), dtype=bool)
     won = Goals.of(goals).are_reached(logits)
     try:
-        if not is_known:
-            runner.confirm(take(images, np.flatnonzero(won)), logits[won].to(runner.device))
+        if is_one_pass:
+            runner.confirm(take(defended, np.flatnonzero(won)), logits[won].to(runner.device))
     except Disagreement:
-        return _classify(runner, images, tasks, defense)
+        return _classify(runner, images, defended, tasks, defense)
     return logits, won
 
 

@@ -85,12 +85,11 @@ class Ledger(Rows):
         return points[points[:, 0] > 0]
 
 
-def affordable(owner: np.ndarray, allowance: np.ndarray) -> np.ndarray:
-    """Says, for each image of an ask, whether its cell's allowance covers it."""
-    by_cell = np.argsort(owner, kind="stable")
-    place_in_cell = np.empty_like(owner)
-    place_in_cell[by_cell] = np.arange(len(owner)) - np.searchsorted(owner[by_cell], owner[by_cell])
-    return place_in_cell < allowance[owner]
+def places_in_cell(owner: np.ndarray) -> np.ndarray:
+    """Numbers each cell's images of an ask from 0, in the order given."""
+    by_cell, places = np.argsort(owner, kind="stable"), np.empty_like(owner)
+    places[by_cell] = np.arange(len(owner)) - np.searchsorted(owner[by_cell], owner[by_cell])
+    return places
 
 
 def _levels(images: torch.Tensor) -> torch.Tensor:

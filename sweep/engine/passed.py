@@ -71,7 +71,7 @@ class PassedSuccesses(Rows):
                 is_due &= _is_within_reach(answers.take(rows), levels - rounded, cells.goals.take(cell))
             if len(due := np.flatnonzero(is_due)):
                 images = take(rounded, due).div_(255)
-                found, _, held = cells.goals.take(cell[due]).assess(oracle.uncounted_logits(images))
+                found, held = oracle.check(images, cells.goals.take(cell[due]), oracle.keys(ask, cells)[rows[due]])
                 ledger.keep_highest(Ask(cell[due], partial(take, images)), np.where(held, found, -np.inf), held)
         ledger.keep_highest(ask, score, met)
 

@@ -40,7 +40,8 @@ def settle(ended: Sequence[Ended], oracle: Oracle, runner: Runner) -> list[tuple
         batch, trying = trying[: runner.plain_batch_size], trying[runner.plain_batch_size :]
         goals = Goals.of([each.task.goal for each, _ in batch])
         images = (torch.from_numpy(np.stack([image for _, image in batch])) / 255).to(runner.device)
-        logits = oracle.verdict_logits(images, goals, np.array([each.best_score for each, _ in batch]))
+        clean, best_scores = [each.task.clean for each, _ in batch], np.array([each.best_score for each, _ in batch])
+        logits = oracle.verdict_logits(images, clean, goals, best_scores)
         for (each, image), own, won in zip(batch, logits.float().cpu().numpy(), goals.are_reached(logits), strict=True):
             assert isinstance(each.run, AttackRun)
             if won or image is each.run.adversarial:

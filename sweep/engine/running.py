@@ -1,7 +1,7 @@
 """The cells that are in one attack, and one round of theirs: ask, score, tell, and decide who stops."""
 
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,9 +10,9 @@ from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback, FloatAttac
 from sweep.attacks.generators import Programs
 from sweep.attacks.goals import Goals
 from sweep.attacks.rows import Column, Rows
-from sweep.attacks.settings import ROUNDING_QUERIES
+from sweep.attacks.settings import EOT_DRAWS, ROUNDING_QUERIES
 from sweep.attacks.threat import Threat
-from sweep.engine.ledger import Ledger, affordable
+from sweep.engine.ledger import Ledger, places_in_cell
 from sweep.engine.messages import AttackTask
 from sweep.engine.oracle import Oracle
 from sweep.engine.passed import PassedSuccesses
@@ -20,7 +20,10 @@ from sweep.engine.rounding import Rounding
 from sweep.kernels.tensors import per_image, take
 
 # A task gives these again, so a snapshot leaves them out.
-_GIVEN = "cells.clean", "cells.threat", "cells.goals", "cells.seed", "cells.start", "cells.has_start", "state.programs"
+_GIVEN = (
+    *(f"cells.{name}" for name in ("clean", "threat", "goals", "seed", "eot", "start", "has_start")),
+    "state.programs",
+)
 
 
 @dataclass
@@ -47,6 +50,7 @@ class Running(Rows):
         seed = np.array([task.seed for task in tasks], np.uint64)
         rounds, steps, queries = np.zeros((3, len(tasks)), dtype=np.int64)
         cells = Cells(clean, threat, goals, seed, rounds, steps, queries, np.array(limits))
+        cells.eot = np.array([getattr(each, "eot", EOT_DRAWS) for each in settings])
         if attack.takes_a_start:
             cells.start = stacked([task.clean if task.start is None else task.start for task in tasks])
             cells.has_start = np.array([task.start is not None for task in tasks])
@@ -71,9 +75,9 @@ class Running(Rows):
         queried, free = np.flatnonzero(~is_free), np.flatnonzero(is_free)
         # A rounding search comes first in the ask, and goes on after the attack's allowance has ended.
         allowance = np.maximum(cells.allowance, self.rounding.searching) if self.rounding else cells.allowance
-        paid = queried[affordable(ask.owner[queried], allowance)]
+        paid = queried[places_in_cell(ask.owner[queried]) < allowance[ask.owner[queried]]]
 
-        answers = yield from oracle.answer(ask, paid, free, cells.goals, attack.feedback)
+        answers = yield from oracle.answer(ask, paid, free, cells, attack.feedback)
         assert answers.score is not None
 
         def per_cell(positions: np.ndarray) -> np.ndarray:
@@ -135,19 +139,26 @@ class Running(Rows):
     def _keep_best(self, attack: Attack, oracle: Oracle, ask: Ask, answers: Answers) -> tuple[Answers, np.ndarray]:
         """Gives the attack's own answers, and the cells that have a nearer success than before."""
         assert answers.score is not None
-        improved = np.zeros(len(self.cells), dtype=bool)
+        cells, improved, met = self.cells, np.zeros(len(self.cells), dtype=bool), answers.met
+        # Of a float attack's ask only the rounded images, which come first, can count as successes.
+        counting = len(ask.memo[0].owner) if self.rounding else len(met)
+        if oracle.defense.is_random and len(rows := np.flatnonzero(met[:counting])):
+            met, keys = met.copy(), oracle.keys(ask, cells)[rows]
+            met[rows] = oracle.check(ask.images(rows), cells.goals.take(ask.owner[rows]), keys)[1]
         if self.passed is not None:
-            is_whole = np.broadcast_to(attack.stays_on_levels(self.state), len(self.cells))
-            self.passed.keep(self.cells, self.ledger, ask, answers, is_whole, oracle, attack.leaves_the_ball)
-            return answers, improved
-        if self.rounding is None:
-            self.ledger.keep_highest(ask, answers.score, answers.met)
-            return answers, improved
-        np.fmax.at(self.ledger.best_score, ask.owner, answers.score)
-        (search, found), (_, answers) = ask.parts(answers)
-        if len(search.owner):
-            improved[self.ledger.keep_nearest(self.cells, search, found.met)] = True
-            self.rounding.tell(search, found.met)
+            is_whole, counted = (
+                np.broadcast_to(attack.stays_on_levels(self.state), len(cells)),
+                replace(answers, met=met),
+            )
+            self.passed.keep(cells, self.ledger, ask, counted, is_whole, oracle, attack.leaves_the_ball)
+        elif self.rounding is None:
+            self.ledger.keep_highest(ask, answers.score, met)
+        else:
+            np.fmax.at(self.ledger.best_score, ask.owner, answers.score)
+            (search, _), (_, answers) = ask.parts(answers)
+            if counting:
+                improved[self.ledger.keep_nearest(cells, search, met[:counting])] = True
+                self.rounding.tell(search, met[:counting])
         return answers, improved
 
     def _decide_stops(self, attack: Attack, gave_nan: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from sweep.kernels.draws import Draws
 Arrays = dict[str, np.ndarray]
 # A snapshot without this mark may come from a back end that was given up.
 _AFTER_FALLBACK = "after_fallback"
+MERIT = "merit"  # among a stage's findings: what ranks its image, where its highest score cannot
 
 
 class StagedCell:
@@ -91,7 +92,8 @@ class StagedCell:
         trace[-1, 2] = stop is Stop.GOAL
         # As many points as one long run would have.
         trace = trace[np.diff(np.floor(4 * np.log2(trace[:, 0] + 1)), append=np.inf) > 0]
-        best = runs[-1] if stop is Stop.GOAL else max(runs, key=lambda run: run.trace[:, 1].max(initial=-np.inf))
+        merits = [found.get(MERIT, run.trace[:, 1]).max(initial=-np.inf) for run, found in self._finished]
+        best = runs[-1 if stop is Stop.GOAL else np.argmax(merits)]
         totals: dict[str, Any] = {
             name: sum(getattr(run, name) or 0 for run in runs)
             for name in ("queries", "steps", "seconds", "zero_gradients")

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from sweep.attacks.outside import Outside
 from sweep.defenses.base import Defense
 from sweep.engine.batcher import Batcher
 from sweep.engine.judge import judge
@@ -29,6 +30,7 @@ from sweep.engine.messages import (
     failure_in,
 )
 from sweep.engine.model_cache import CannotLoad, ModelCache
+from sweep.engine.outside import OutsideBatcher
 from sweep.engine.prober import measure, plan_of
 from sweep.engine.trainer import Trainer
 from sweep.errors import describe
@@ -57,7 +59,7 @@ class Worker:
         self._models = ModelCache(self._device, memory_share)
         self._held: dict[str, Task] = {}
         self._runner: Runner | None = None
-        self._batcher: Batcher | None = None
+        self._batcher: Batcher | OutsideBatcher | None = None
         self._trainer: Trainer | None = None
         self._waiting: deque[Any] = deque()  # JudgeTasks or ProbeTasks; attacks wait in the batcher
         self._checked: set[Defense] = set()  # those whose answers have been checked for randomness on this lane
@@ -135,7 +137,9 @@ class Worker:
             self._checked.clear()
             if isinstance(order.tasks[0], ProbeTask):
                 _ = self._runner.scores  # The back end is built now, or it would use up the first slice.
-            if order.lane.attack:
+            if order.lane.attack and issubclass(order.lane.attack, Outside):
+                self._batcher = OutsideBatcher(order.lane.attack, self._runner, order.lane.defense)
+            elif order.lane.attack:
                 self._batcher = Batcher(order.lane.attack, self._runner, surrogates, order.lane.defense)
         for task in order.tasks:
             if isinstance(task, AttackTask) and self._batcher is not None:
@@ -174,7 +178,7 @@ class Worker:
         reply.queries += passes
         return math.ceil(runner.scores.batch_size * len(tasks) / passes)
 
-    def _attack(self, batcher: Batcher, order: Order, reply: Reply) -> None:
+    def _attack(self, batcher: Batcher | OutsideBatcher, order: Order, reply: Reply) -> None:
         """Runs the attacks for one slice, and judges those that end."""
         released = batcher.release(order.release)
         reply.released = list(released)
@@ -188,7 +192,8 @@ class Worker:
             batch = runs[start : start + batcher.runner.plain_batch_size]
             tasks = [JudgeTask(t.key, t.clean, t.defenses, run.adversarial, t.goal, run.logits) for t, run in batch]
             reply.done += self._judge(batcher.runner, tasks, [run for _, run in batch])
-        self._add_due_snapshots(batcher, order, reply)
+        if isinstance(batcher, Batcher):
+            self._add_due_snapshots(batcher, order, reply)
 
     def _judge(self, runner: Runner, tasks: list[JudgeTask], runs: Sequence[AttackRun | None]) -> list[Outcome]:
         judged = zip(tasks, judge(runner, tasks, self._checked), runs, strict=True)

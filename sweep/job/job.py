@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from sweep.attacks import ATTACKS
 from sweep.attacks.base import AttackKind, Feedback
+from sweep.attacks.outside import Outside
 from sweep.attacks.settings import AttackSettings
 from sweep.defenses import DEFENSES
 from sweep.defenses.adversarial_training import AdversarialTraining
@@ -18,7 +19,7 @@ from sweep.defenses.base import Defense, NoDefense
 from sweep.defenses.chain import Chain
 from sweep.errors import InputError, located, unknown
 from sweep.job.messages import explain
-from sweep.job.methods import expand, single
+from sweep.job.methods import expand, expand_outside, single
 from sweep.job.registry import Registry
 from sweep.job.schema import AttackBlock, DefenseBlock, JobFile, ModelBlock, ProbeBlock, Target
 from sweep.models.zoo import ZOO
@@ -40,6 +41,15 @@ class AttackChoice:
     tau: float | None
     models: frozenset[str]
     repeats: int
+
+    def __post_init__(self) -> None:
+        if self.transfers and not self.settings.helpers:
+            raise InputError(f'surrogates: {self.attack.name} needs the models to craft on, as in ["resnet50"]')
+
+    @property
+    def transfers(self) -> bool:
+        """Whether its image is crafted on surrogates alone, and so serves every model that sees the same pixels."""
+        return self.attack.feedback is Feedback.TRANSFER
 
     @property
     def needs_start(self) -> bool:
@@ -154,15 +164,12 @@ class Job:
             raise InputError("training needs a [train_images] block, with the `path` of a labelled set")
 
     def _attack_choices(self, key: str, block: AttackBlock) -> list[AttackChoice]:
-        attack, repeats = (
-            self._methods.find("attack", block.name, block.factory, ATTACKS),
-            block.repeats or self.file.repeats,
-        )
+        attack, repeats = self._methods.attack(block), block.repeats or self.file.repeats
         with located("models"):
             models = self._models_named(block.models)
         targets: Sequence[Target | None] = block.target or [None]
         taus: Sequence[float | None] = block.tau or [None]
-        points = expand(block, attack.settings)
+        points = expand_outside(block, attack) if issubclass(attack, Outside) else expand(block, attack.settings)
         with located("surrogates"):
             points = [each.with_helpers(self._helpers_named(each.helpers)) for each in points]
         grid = itertools.product(points, targets, taus)

@@ -2,13 +2,16 @@
 
 import dataclasses
 import itertools
+import json
 import math
+import re
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from sweep.attacks.outside import Outside, OutsideSettings
 from sweep.errors import InputError, located, unknown
 from sweep.job.messages import explain
 from sweep.job.schema import MethodBlock
@@ -20,6 +23,30 @@ S = TypeVar("S", bound=Settings)
 
 def expand(block: MethodBlock, settings: type[S]) -> list[S]:
     return grid(block.model_extra or {}, settings, type(block).model_fields)
+
+
+def expand_outside(block: MethodBlock, attack: type[Outside]) -> list[OutsideSettings]:
+    """The keys are the function's own. Only `eps` and `norm` mean something to the engine too."""
+    table = dict(block.model_extra or {})
+    defaults = attack.check_keys(table, targeted=bool(vars(block)["target"]), others=type(block).model_fields)
+    threat = {key: table.pop(key, defaults.get(key)) for key in ("eps", "norm")}
+    axes = {}
+    for key, given in table.items():
+        with located(key):
+            axes[key] = [_as_json(value) for value in _axis(given, Any)]
+    threats = grid({key: value for key, value in threat.items() if value is not None}, OutsideSettings, ())
+    return [
+        dataclasses.replace(each, options=tuple(zip(axes, values, strict=True)))
+        for each, *values in limited_product([threats, *axes.values()])
+    ]
+
+
+def _as_json(value: Any) -> str:
+    is_fraction = isinstance(value, str) and re.fullmatch(r"[\d.]+/[\d.]+", value)
+    try:
+        return json.dumps(fraction(value) if is_fraction else value, sort_keys=True, allow_nan=False)
+    except (TypeError, ValueError):
+        raise InputError("must be a finite number, a text, true or false, or a list or table of those") from None
 
 
 def single(table: Mapping[str, Any], settings: type[S]) -> S:

@@ -1,17 +1,20 @@
-"""Finds the built-in method, or loads the user's own, that a block's `name` and `factory` stand for."""
+"""Finds the built-in method, or loads the user's, that a block's `name` and its `factory` or `outside` stand for."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from sweep.attacks import ATTACKS
+from sweep.attacks.base import AttackKind
 from sweep.defenses import DEFENSES
 from sweep.defenses.adversarial_training import AdversarialTraining
 from sweep.defenses.base import Defense
 from sweep.defenses.chain import Chain
 from sweep.errors import InputError, located, unknown
 from sweep.job.methods import grid, limited_product
-from sweep.job.schema import DefenseBlock
-from sweep.plugins import load_method
+from sweep.job.schema import AttackBlock, DefenseBlock
+from sweep.plugins import load_method, load_outside
 from sweep.store.reader import VIEWS
 
 
@@ -20,19 +23,27 @@ class Registry:
         self._path = path
         self._own: dict[tuple[str, str], tuple[str, Any]] = {}
 
-    def find(self, kind: str, name: str, factory: str | None, built_in: Mapping[str, Any]) -> Any:
+    def attack(self, block: AttackBlock) -> type[AttackKind]:
+        if block.outside is None:
+            return self.find("attack", block.name, block.factory, ATTACKS)
+        if block.factory is not None:
+            raise InputError("give only one of factory and outside")
+        return self.find("attack", block.name, block.outside, ATTACKS, key="outside")
+
+    def find(self, kind: str, name: str, factory: str | None, built_in: Mapping[str, Any], key: str = "factory") -> Any:
         if factory is None:
             if name not in built_in:
                 raise unknown("name", name, built_in)
             return built_in[name]
         file, _, symbol = factory.rpartition(":")
         if not file:
-            raise InputError('factory must look like "methods.py:Class"')
+            raise InputError(f'{key} must look like "methods.py:{"Class" if key == "factory" else "function"}"')
         if name in (*built_in, "none") or (kind == "probe" and (name in VIEWS or not name.isidentifier())):
             raise InputError(f"name: {name!r} is taken, or cannot name a table; choose another, of letters and digits")
         if (kind, name) not in self._own:
-            with located("factory"):
-                self._own[kind, name] = factory, load_method(kind, self._path(file), symbol, name)
+            load = load_outside if key == "outside" else partial(load_method, kind)
+            with located(key):
+                self._own[kind, name] = factory, load(self._path(file), symbol, name)
         if self._own[kind, name][0] != factory:
             raise InputError(f"name: another {kind} is also named {name!r}")
         return self._own[kind, name][1]

@@ -140,6 +140,7 @@ class MethodBlock(Block):
 
 
 class AttackBlock(MethodBlock):
+    outside: str | None = Field(None, description="file.py:function, around an attack of another library")
     target: Annotated[list[Target], Listed, Field(min_length=1)] | None = Field(
         None, description='"random", "manifest", a class, or a table from label to class; absent is untargeted'
     )

@@ -107,7 +107,8 @@ def _refuse_if_random(classifier: Classifier, images: torch.Tensor, logits: torc
     if draws or states() != before or not torch.allclose(logits, again, rtol=1e-4, atol=1e-5, equal_nan=True):
         raise InputError(
             "it draws random numbers or answers the same image differently in eval mode, so a chance flip would "
-            "count as a success; take the dropout or noise out of forward()"
+            "count as a success; take the dropout or noise out of forward(), and move any that is meant to defend it "
+            "into a random defense, such as noise"
         )
 
 

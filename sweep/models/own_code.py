@@ -108,7 +108,7 @@ class OwnCode:
         spec = importlib.util.spec_from_file_location(f"_factory_{self.file.stem}", self.file)
         if spec is None or spec.loader is None:
             raise InputError(f"{self.file} is not a Python file")
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        self.module = module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         importlib.invalidate_caches()
         spec.loader.exec_module(module)
         if not callable(found := getattr(module, self._function, None)):

@@ -52,6 +52,8 @@ def estimate(study: Study, plan: Plan, device: str) -> Estimate:
         choice, speed = study.job.attacks[number], speeds.of(name)
         each = speed.gradients if choice.attack.feedback is Feedback.GRADIENTS else speed.scores
         seconds["attacks"] += count * choice.settings.query_bound * each
+        for surrogate in study.axes.surrogates[name, number] if choice.transfers else ():
+            seconds["attacks"] += count * (choice.settings.step_limit or 1) * speeds.of(surrogate.name).gradients
         disk += count * (math.prod(study.models[name].card.shape) + _TRACE_BYTES)
     passes = pl.len() + pl.col("prediction_id").n_unique()
     for name, count in missing.group_by("model").agg(passes).iter_rows():
@@ -84,7 +86,8 @@ class _Speeds:
         (runner,) = ModelCache(self._device).get([name], {name: model.pickled(shape, "logits")}, shape)
         white_box = (each for each in self._study.job.attacks if each.attack.feedback is Feedback.GRADIENTS)
         trained = (each.name for each in self._study.trainings)
-        needs_gradients = model.name in trained or any(model.name in each.models for each in white_box)
+        crafting = (name for each in self._study.job.attacks if each.transfers for name in each.settings.helpers)
+        needs_gradients = model.name in (*trained, *crafting) or any(model.name in each.models for each in white_box)
         gradients = runner.gradients.seconds_per_image if needs_gradients else 0
         return Speed(runner.scores.seconds_per_image, gradients, _plain_seconds(runner))
 

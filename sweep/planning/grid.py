@@ -93,7 +93,7 @@ def engine_revisions(choice: AttackChoice, attacked: Model, surrogates: Sequence
         UNTRACED: attacked.card.hazards.branches or any(h.branches or h.own_backward for h in differentiated),
         "climbs a rival": bool(differentiated) and choice.target is None and choice.tau is not None,
     }
-    return [name for name, applies in changes.items() if applies]
+    return [name for name, applies in changes.items() if applies and not choice.transfers]
 
 
 def _cells_of_model(
@@ -129,7 +129,8 @@ def _cells_of_model(
         with located(f"{dataset.origin}: {choice.key}.target, for {model.name}"):
             targets = resolver.resolve(np.array(images)[row], labels[row], trial)
         # The draws leave the settings out, so a larger budget continues the run that a smaller one made.
-        draws = ids.combine(trial, ids.parse([attacked.id]), ids.of(choice.attack.name), ids.of_numbers(targets))
+        drawn_for = ids.of("any model") if choice.transfers else ids.parse([attacked.id])
+        draws = ids.combine(trial, drawn_for, ids.of(choice.attack.name), ids.of_numbers(targets))
         surrogates = axes.surrogates[model.name, attack_index]
         # An id has the surrogates by their content, and a row has them by their names.
         keys = tuple(each.key() for each in surrogates)
@@ -140,6 +141,9 @@ def _cells_of_model(
             attack_ids = ids.combine(attack_ids, ids.of(*revised))
         if through != NoDefense():
             attack_ids = ids.combine(attack_ids, ids.of(*through.identity()))
+        craft_ids: pl.Series | pl.Expr = pl.lit(None, pl.String)
+        if choice.transfers:
+            craft_ids, attack_ids = ids.text(attack_ids), ids.combine(attack_ids, ids.parse([attacked.id]))
         start = np.full(len(row), NONE)
         if choice.needs_start:
             start = starts.of(targets, choice.tau)
@@ -147,6 +151,7 @@ def _cells_of_model(
             attack_ids[started] = ids.combine(attack_ids[started], dataset.clean_ids(model, start[started].tolist()))
         runs = per_image[row].with_columns(
             attack_id=ids.text(attack_ids),
+            craft_id=craft_ids,
             draw_seed=pl.Series(draws[:, 0]),
             repeat=pl.Series(repeat),
             target=pl.Series(targets).replace(NONE, None),

@@ -40,6 +40,12 @@ def unfinished(grid: Grid, layout: Layout) -> pl.DataFrame:
     return missing.with_columns(attacked=pl.col("attack_id").is_in(stored["attack_id"].implode()))
 
 
+def crafted(layout: Layout) -> pl.DataFrame:
+    """Gives each `craft_id` that has an image, with an attack that stored it as `crafted_by`."""
+    stored = scan(layout, "results").filter(pl.col("craft_id").is_not_null(), status="ok")
+    return stored.select("craft_id", crafted_by="attack_id").unique("craft_id", keep="first").collect()
+
+
 def query_bound(axes: Axes, cells: pl.DataFrame) -> int:
     """Gives the most queries that the cells' attacks can make."""
     counts = cells.unique("attack_id")["attack_index"].value_counts().iter_rows()
@@ -59,6 +65,8 @@ def plan_job(study: Study, store: str | os.PathLike[str]) -> Plan:
     grid = grid_from_store(study, layout)
     missing = unfinished(grid, layout)
     attacks = missing.filter(~pl.col("attacked"), (pl.col("defense") == "none") | pl.col("adaptive"))
+    attacks = attacks.join(crafted(layout), "craft_id", "anti", maintain_order="left")
+    attacks = attacks.filter(pl.coalesce("craft_id", "attack_id").is_first_distinct())
     reasons = missing.select(reason=_reason(layout)).group_by("reason").len().sort("len", "reason", descending=True)
     done = grid.cells["task_id"].n_unique() - len(missing)
     probes = plan_probes(study.probes, grid, layout, assume_success=True)

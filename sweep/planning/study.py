@@ -1,12 +1,11 @@
 """A job with its images opened and its models built. Whatever is wrong with the input shows here."""
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 from sweep.defenses.base import Defense, NoDefense
 from sweep.errors import InputError, located
-from sweep.job.job import Job
+from sweep.job.job import AttackChoice, Job
 from sweep.job.schema import ModelBlock
 from sweep.kernels.precision import full_precision
 from sweep.models.classes import read_class_file
@@ -109,12 +108,12 @@ class Study:
                     labels = dataset.labels.get(model.name)
                     targets[model.name, index] = Targets(choice.target, model.classes, dataset.source.entries, labels)
                 with located(f"{choice.key}.surrogates"):
-                    surrogates[model.name, index] = self._surrogates(model, choice.settings.helpers)
+                    surrogates[model.name, index] = self._surrogates(model, choice)
         derived: dict[tuple[str, Defense], Model] = {}
         for (name, defense), attack in job.derived_models().items():
             with located(f"adversarial_training, for {name}"):
-                own = self._surrogates(base := self.models[name], attack.settings.helpers if attack else ())
-                training = Training(job, self._train_set, base, defense.training, defense, attack, own)
+                own = self._surrogates(self.models[name], attack) if attack else []
+                training = Training(job, self._train_set, self.models[name], defense.training, defense, attack, own)
             derived[name, defense] = self._add(training)
         trained_on = self._train_set.contents.values() if self.trainings else ()
         return Axes(
@@ -127,10 +126,13 @@ class Study:
             derived=derived,
         )
 
-    def _surrogates(self, target: Model, names: Sequence[str]) -> list[Model]:
-        """Gives the named models but the target. They are ordered by content, as their gradients are summed."""
-        by_key = {self.models[name].key(): self.models[name] for name in names}
-        chosen = [model for _, model in sorted(by_key.items()) if model.id != target.id]
+    def _surrogates(self, target: Model, attack: AttackChoice) -> list[Model]:
+        """Gives an attack's surrogates, ordered by content, as their gradients are summed.
+
+        The target is left out of them, unless the attack crafts one image for all targets.
+        """
+        by_key = {self.models[name].key(): self.models[name] for name in attack.settings.helpers}
+        chosen = [model for _, model in sorted(by_key.items()) if model.id != target.id or attack.transfers]
         for model in chosen:
             model.check_compatible(target)
         return chosen

@@ -24,7 +24,7 @@ CELL = _columns(
     ("max_queries", _INTEGER),
     ("defense defense_params", _TEXT),
     ("adaptive", _FLAG),
-    ("derived_model_id", _TEXT),
+    ("derived_model_id craft_id", _TEXT),
 )
 # What a job calls a cell. These are not part of its id, so a job's own values replace those that were stored.
 NAMES = ("model", "dataset", "image", "label_source", "goal")

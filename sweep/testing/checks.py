@@ -62,7 +62,7 @@ class AttackChecks:
         verdicts = succeeded(runner, tasks, runs)
         assert sum(verdicts) >= 5
         assert all(
-            won for won, run in zip(verdicts, runs, strict=True) if run.stop_reason == "goal" or run.trace[-1, 2]
+            won for won, run in zip(verdicts, runs, strict=True) if run.stop_reason == "goal" or run.trace[-1:, 2].any()
         )
 
     @pytest.mark.parametrize("budget", [1, 7, 100])
@@ -74,9 +74,12 @@ class AttackChecks:
             settings_for(kind, budget),
             tau=None if kind.feedback is Feedback.LABELS else _UNREACHABLE,
         )
-        batcher = batcher_for(kind, runner, tasks)
+        batcher = batcher_for(kind, runner, tasks, [runner_for()] * (kind.feedback is Feedback.TRANSFER))
         spy.seen.clear()
         runs = finish(batcher, tasks)
+        if kind.feedback is Feedback.TRANSFER:
+            assert not spy.seen and [(run.queries, run.steps) for run in runs] == [(0, budget)] * 3
+            return
         seen = torch.cat(spy.seen)
         assert len(seen) == sum(run.queries for run in runs) == batcher.oracle.queries
         least = [1 if run.stop_reason == "goal" else budget - ROUNDING_QUERIES for run in runs]
@@ -102,7 +105,7 @@ class AttackChecks:
         moved = np.linalg.norm((run.adversarial.astype(int) - task.clean).ravel(), order) / 255
         # A search from outside may never come nearer than the clean image.
         assert moved <= settings.eps and (moved > 0 or kind.leaves_the_ball)
-        assert run.trace[:, 4].max() <= settings.eps + 1e-6
+        assert run.trace[:, 4].max(initial=0) <= settings.eps + 1e-6
         if kind.for_settings(settings).asks_8_bit_images:
             asked = torch.cat(spy.seen).numpy() * 255 - task.clean
             assert np.abs(asked - asked.round()).max() < 1e-3 and np.abs(asked).round().max() / 255 <= settings.eps
@@ -166,6 +169,8 @@ class AttackChecks:
         assert "NaN" in runs[1].message
 
     def test_the_trace_only_improves_and_ends_at_the_result(self, kind: type[AttackKind], runner: Runner) -> None:
+        if kind.feedback is Feedback.TRANSFER:
+            pytest.skip("it makes no query, and so has no trace")
         tasks = tasks_for(runner, pictures(2), settings_for(kind, _budget_of(kind, 500)), targeted=True)
         for task, run in zip(tasks, attack(kind, runner, tasks), strict=True):
             queries, score, met, l2, _ = run.trace.T
@@ -179,7 +184,7 @@ class AttackChecks:
 
 
 def _budget_of(kind: type[AttackKind], queries: int) -> int:
-    return 8 if kind.feedback is Feedback.GRADIENTS and not issubclass(kind, Ensemble) else queries
+    return 8 if kind.feedback in (Feedback.GRADIENTS, Feedback.TRANSFER) and not issubclass(kind, Ensemble) else queries
 
 
 def _assert_same(runs: list[AttackRun], expected: list[AttackRun]) -> None:

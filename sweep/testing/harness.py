@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from sweep.attacks import ATTACKS
-from sweep.attacks.base import AttackKind
+from sweep.attacks.base import AttackKind, Feedback
 from sweep.attacks.goals import Goal, Goals
 from sweep.engine.batcher import Batcher
 from sweep.engine.messages import AttackRun, AttackTask
@@ -73,7 +73,9 @@ def tasks_for(
 
 
 def batcher_for(name: Named, runner: Runner, tasks: Sequence[AttackTask], surrogates: Sequence[Runner] = ()) -> Batcher:
-    batcher = Batcher(kind_of(name), runner, surrogates)
+    """Without surrogates, a transfer attack is crafted on the model itself."""
+    kind = kind_of(name)
+    batcher = Batcher(kind, runner, surrogates or [runner] * (kind.feedback is Feedback.TRANSFER))
     batcher.waiting.extend(tasks)
     return batcher
 

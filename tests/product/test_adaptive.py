@@ -14,7 +14,7 @@ CHAIN = {"name": "chain", "of": [{"name": "median"}, {"name": "jpeg", "quality":
 def test_every_attack_runs_through_a_chain_and_is_judged_by_it(job, out):
     job["attacks"] = [
         {"name": name, "target": None if name in ("boundary", "hopskipjump", "rays") else 1}
-        | ({} if name in ("bim", "pgd") else {"max_queries": 500})
+        | {"bim": {}, "pgd": {}, "mi_fgsm": {"surrogates": "toy"}}.get(name, {"max_queries": 500})
         | ({"eps": "64/255"} if hasattr(attack.settings, "eps") else {})
         for name, attack in ATTACKS.items()
     ]

@@ -97,6 +97,9 @@ GOLDEN = {
     "fab": (1, "bbd73d018dc6"),
     "autoattack": (1, "227e15fd314a"),
     "cascade": (1, "da9c664fd8c2"),
+    "mi_fgsm": (1, "8fc81d82c2dd"),
+    "noise": (1, "7880307d3efb"),
+    "resize_pad": (1, "b3b5f32ae47e"),
     "bit_squeeze": (1, "1e9dcbaf0571"),
     "median": (1, "737b11d8e80d"),
     "jpeg": (1, "f5ff863d87bc"),
@@ -112,7 +115,9 @@ def test_results_change_only_with_the_revision(job, out, tmp_path, name):
     if name in DEFENSES:
         job |= {"defenses": [{"name": name}], "attacks": [{"name": "square", "tau": 0.9, "max_queries": 250}]}
     else:
-        budget = {} if name in ("bim", "pgd") else {"max_queries": 250}
+        budget = {"bim": {}, "pgd": {}, "mi_fgsm": {"surrogates": "toy", "diversity": 0.5, "smoothing": 3}}.get(
+            name, {"max_queries": 250}
+        )
         job["attacks"] = [{"name": name, "tau": 0.9, **budget}]
     rows = results_of(job, out).sort("image", "defense")
     assert (undefended(rows)["status"] == "ok").sum() >= 5
