@@ -15,6 +15,8 @@ from sweep.models.model import Model, ModelSpec
 
 MODELS = {
     "resnet20": "cifar10/resnet20",
+    "resnet32": "cifar10/resnet32",
+    "resnet56": "cifar10/resnet56",
     "mobilenetv3": "timm/mobilenetv3_small_100.lamb_in1k",
     "resnet18": "timm/resnet18.a1_in1k",
     "resnet50": "resnet50",

@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,8 @@ from sweep.kernels.memory import is_out_of_memory
 
 PRECISION = "float32"
 _MAX_BATCH = {"cpu": 64, "cuda": 4096}
+# A gradient on the CPU costs milliseconds before its first image, which a very small model needs more images to hide.
+_MAX_GRADIENT_BATCH, _BRIEF_SECONDS = 256, 0.08
 _MAX_BATCH_VALUES = {"cpu": 2**21, "cuda": 2**25}
 _CHECKING_SHARE = 0.01  # of the time goes to comparing real queries with the plain module
 _CLOSELY_WATCHED = 32  # images of a user's own network that are checked whatever it costs
@@ -143,7 +146,15 @@ class Runner:
         def timed(images: torch.Tensor) -> torch.Tensor:
             return _differentiate(forward, images, _first_logit)[0]
 
-        return tuned(name, forward, timed, self._sample[0], self.largest_batch)
+        backend = tuned(name, forward, timed, self._sample[0], self.largest_batch)
+        if self.device.type == "cpu" and backend.batch_size > 1 and self.largest_batch == _MAX_BATCH["cpu"]:
+            brief = min(
+                _MAX_GRADIENT_BATCH,
+                _MAX_BATCH_VALUES["cpu"] // self.shape.numel(),
+                _BRIEF_SECONDS / backend.seconds_per_image,
+            )
+            return replace(backend, batch_size=max(backend.batch_size, 2 ** int(math.log2(max(1, brief)))))
+        return backend
 
     def check_next_query(self) -> None:
         """Has the next batch of each back end compared with the plain module, whatever that costs."""

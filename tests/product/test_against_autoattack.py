@@ -10,7 +10,8 @@ peer = pytest.importorskip("pyautoattack")
 
 @pytest.mark.parametrize(("norm", "eps"), [("linf", 4 / 255), ("l2", 0.5)])
 def test_the_parts_leave_no_more_survivors_than_the_originals(data, norm, eps):
-    from benchmarks.ensembles import images_of, network_of, survivors_of
+    from benchmarks.ensembles import survivors_of
+    from benchmarks.references import images_of, network_of
 
     network, (images, labels) = network_of("resnet4b"), images_of("resnet4b", 40)
     runner, pixels = runner_for(network, images.shape[1:]), torch.from_numpy(images) / 255
