@@ -1,4 +1,4 @@
-"""Image-sized randomness, made on the device from one 64-bit key a row, and the size of a perturbation.
+"""Image-sized randomness, made on the device from one 64-bit key a row.
 
 The same key gives the same values on any device and in any batch, so an attack can store keys instead of noise.
 """
@@ -66,16 +66,6 @@ def upsampled(images: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 @functools.cache
 def _stretching(short: int, long: int, device: torch.device) -> torch.Tensor:
     return functional.interpolate(torch.eye(short, device=device)[None], long, mode="linear")[0].T.contiguous()
-
-
-def norms(noise: torch.Tensor) -> torch.Tensor:
-    """[images, 2]: L2 and L∞."""
-    return torch.stack([torch.linalg.vector_norm(noise.flatten(1), dim=1), largest(noise)], dim=1)
-
-
-def largest(noise: torch.Tensor) -> torch.Tensor:
-    """Each image's L∞, without the temporary that `abs` would make."""
-    return torch.maximum(noise.flatten(1).amax(dim=1), -noise.flatten(1).amin(dim=1))
 
 
 def are_below(values: torch.Tensor, edges: np.ndarray) -> torch.Tensor:

@@ -15,9 +15,8 @@ import torch
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.ensemble import Ensemble, Stage, Stages
 from sweep.attacks.goals import NO_RIVAL, Goal, cross_entropy, dlr, margin
-from sweep.attacks.rows import Rows
 from sweep.attacks.settings import NormSettings, eot_setting
-from sweep.kernels.tensors import per_image, take, to_device, view_rows
+from sweep.kernels.tensors import Rows, per_image, take, to_device, view_rows
 from sweep.settings import setting
 
 LOSSES = {"ce": cross_entropy, "dlr": dlr, "margin": margin}

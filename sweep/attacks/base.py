@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from sweep.attacks.goals import NO_RIVAL, Goals, log_odds
-from sweep.attacks.rows import Rows
 from sweep.attacks.settings import AttackSettings
 from sweep.attacks.threat import Threat
 from sweep.kernels.draws import Draws
+from sweep.kernels.tensors import Rows
 
 
 class Feedback(Enum):

@@ -13,10 +13,9 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
-from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BoundedSettings, eot_setting
 from sweep.errors import InputError
-from sweep.kernels.tensors import take
+from sweep.kernels.tensors import Rows, take
 from sweep.settings import LARGEST_COUNT, check_pixel_distance, meant_level, setting
 
 

@@ -15,8 +15,7 @@ from sweep.attacks.autoattack import AutoAttack, square_stage
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.ensemble import Stage, Stages
 from sweep.attacks.goals import Goal
-from sweep.attacks.rows import Rows
-from sweep.kernels.tensors import take, to_device
+from sweep.kernels.tensors import Rows, take, to_device
 
 _MOMENTUM = 0.75
 _SHORT_STEPS, _LONG_STEPS, _LONG_RUNS, _PROBE_QUERIES = 10, 100, 3, 10

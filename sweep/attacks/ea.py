@@ -17,11 +17,11 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
-from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BlackBoxSettings, BoundedSettings
 from sweep.kernels.draws import Draws
 from sweep.kernels.evolve import breed, offsets_to_input
 from sweep.kernels.generation import Generation
+from sweep.kernels.tensors import Rows
 from sweep.settings import check_pixel_distance, meant_level, setting
 
 FIRST_SIZE, SLOTS = 40, 60

@@ -17,9 +17,8 @@ from sweep.attacks.apgd import MOST_RIVALS, GradientEnsemble, RunSettings, RunSt
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.ensemble import Stages
 from sweep.attacks.goals import NO_RIVAL, Goal
-from sweep.attacks.rows import Rows
 from sweep.attacks.threat import Threat
-from sweep.kernels.tensors import images_per_block, per_image, take, to_device
+from sweep.kernels.tensors import Rows, images_per_block, per_image, take, to_device
 from sweep.settings import setting
 
 _LARGEST_ALPHA, _ETA, _BETA = 0.1, 1.05, 0.9

@@ -20,11 +20,10 @@ import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, AttackKind, Cells, Feedback, FloatAttack, Stop
 from sweep.attacks.goals import NO_RIVAL, Loss, log_odds
-from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BlackBoxSettings
 from sweep.errors import InputError
 from sweep.kernels.draws import Draws
-from sweep.kernels.tensors import view_rows
+from sweep.kernels.tensors import Rows, view_rows
 from sweep.settings import LARGEST_COUNT
 
 _QUERIES_BETWEEN_COPIES = 32  # copying a checkpoint costs about as much as a query of a small model

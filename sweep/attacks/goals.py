@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from sweep.attacks.rows import Rows
 from sweep.kernels.margins import logit_margin
-from sweep.kernels.tensors import to_device
+from sweep.kernels.tensors import Rows, to_device
 
 NO_RIVAL = -1
 

@@ -18,7 +18,8 @@ from sweep.attacks.generators import Cell, Checkpoint, Query, Saved, Steps
 from sweep.attacks.label_only import START_TRIES, LabelOnlyAttack, bisect, find_start
 from sweep.attacks.settings import with_rounding
 from sweep.attacks.threat import Threat
-from sweep.kernels.noise import norms, random_signs, upsampled
+from sweep.kernels.distances import norms
+from sweep.kernels.noise import random_signs, upsampled
 from sweep.kernels.tensors import images_per_block, to_device
 from sweep.settings import setting
 

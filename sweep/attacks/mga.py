@@ -14,10 +14,9 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
-from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BlackBoxSettings, BoundedSettings, SurrogateSettings, eps_setting
 from sweep.kernels.noise import are_below, random_shorts, random_signs, random_uniform
-from sweep.kernels.tensors import per_image, take, to_device
+from sweep.kernels.tensors import Rows, per_image, take, to_device
 from sweep.settings import setting
 
 POPULATION = 5

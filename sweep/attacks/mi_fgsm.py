@@ -17,10 +17,9 @@ from torch.nn import functional
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.bim import BimSettings
-from sweep.attacks.rows import Rows
 from sweep.attacks.settings import SurrogateSettings, eps_setting
 from sweep.errors import InputError
-from sweep.kernels.tensors import per_image, take, to_device
+from sweep.kernels.tensors import Rows, per_image, take, to_device
 from sweep.settings import LARGEST_COUNT, setting
 
 _LARGEST_SCALE = 1.1

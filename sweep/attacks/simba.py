@@ -18,9 +18,8 @@ import scipy.fft
 import torch
 
 from sweep.attacks.base import Answers, Ask, Cells, Feedback, FloatAttack
-from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BlackBoxSettings, with_rounding
-from sweep.kernels.tensors import per_image, take, to_device
+from sweep.kernels.tensors import Rows, per_image, take, to_device
 from sweep.settings import check_pixel_distance, setting
 
 

@@ -13,10 +13,9 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, AttackKind, Cells, Feedback
-from sweep.attacks.rows import Rows
 from sweep.attacks.settings import BlackBoxSettings, NormSettings
 from sweep.attacks.square_l2 import SquareL2, square_sides
-from sweep.kernels.tensors import take, to_device, view_rows
+from sweep.kernels.tensors import Rows, take, to_device, view_rows
 from sweep.settings import setting
 
 

@@ -13,9 +13,8 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
-from sweep.attacks.rows import Rows
-from sweep.kernels.noise import norms
-from sweep.kernels.tensors import per_image, take, to_device, view_rows
+from sweep.kernels.distances import norms
+from sweep.kernels.tensors import Rows, per_image, take, to_device, view_rows
 
 # A square's area halves at each of these shares of the schedule.
 _HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000]) / 10_000

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from sweep.attacks.rows import Rows
-from sweep.kernels.noise import norms, random_normal, random_uniform
+from sweep.kernels.distances import norms
+from sweep.kernels.noise import random_normal, random_uniform
 from sweep.kernels.sign_step import sign_step
-from sweep.kernels.tensors import per_image, to_device
+from sweep.kernels.tensors import Rows, per_image, to_device
 from sweep.settings import meant_level, whole_levels
 
 

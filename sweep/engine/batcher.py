@@ -11,9 +11,9 @@ import torch
 
 from sweep.attacks.base import AttackKind, Feedback, Stop
 from sweep.defenses.base import Defense, NoDefense
+from sweep.engine.judge import Ended, settle
 from sweep.engine.messages import NOT_FINITE, AttackRun, AttackTask, Failure
 from sweep.engine.oracle import Oracle
-from sweep.engine.results import Ended, settle
 from sweep.engine.running import Running
 from sweep.engine.stages import MERIT, StagedCell
 from sweep.kernels.execution import Disagreement, Runner, torch_threads

@@ -7,10 +7,9 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Ask, Cells
-from sweep.attacks.rows import Rows
 from sweep.attacks.settings import AttackSettings
-from sweep.kernels.noise import norms
-from sweep.kernels.tensors import take, to_device
+from sweep.kernels.distances import norms
+from sweep.kernels.tensors import Rows, take, to_device
 
 UNLIMITED = 2**62
 _POINTS_PER_DOUBLING = 4

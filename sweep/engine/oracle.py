@@ -13,10 +13,10 @@ from sweep.defenses.base import Defense, NoDefense
 from sweep.engine.ledger import places_in_cell
 from sweep.engine.votes import VOTES, draw_keys, logits_of_draws, voted_logits
 from sweep.kernels.backends import Backend, Forward
+from sweep.kernels.distances import largest
 from sweep.kernels.draws import mix64
 from sweep.kernels.execution import Disagreement, Runner, torch_threads
 from sweep.kernels.margins import logit_margin, same_logits
-from sweep.kernels.noise import largest
 from sweep.kernels.tensors import BLOCK_VALUES, per_image, take, to_device
 
 log = logging.getLogger(__name__)

@@ -15,9 +15,9 @@ from sweep.attacks.base import Feedback
 from sweep.attacks.goals import Goals
 from sweep.attacks.outside import Outside
 from sweep.defenses.base import Defense, NoDefense
+from sweep.engine.judge import Ended, settle
 from sweep.engine.messages import AttackRun, AttackTask, Failure
 from sweep.engine.oracle import Oracle
-from sweep.engine.results import Ended, settle
 from sweep.kernels.backends import PLAIN
 from sweep.kernels.draws import Draws
 from sweep.kernels.errors import CannotRun

@@ -13,10 +13,9 @@ import torch
 
 from sweep.attacks.base import Answers, Ask, Cells
 from sweep.attacks.goals import Goals
-from sweep.attacks.rows import Rows
 from sweep.engine.ledger import Ledger
 from sweep.engine.oracle import Oracle
-from sweep.kernels.tensors import take
+from sweep.kernels.tensors import Rows, take
 
 _NEARLY_INSIDE = 1.05  # times the bound
 

@@ -11,9 +11,8 @@ import numpy as np
 import torch
 
 from sweep.attacks.base import Ask, Cells
-from sweep.attacks.rows import Rows
 from sweep.attacks.settings import ROUNDING_QUERIES, ROUNDING_SPACING
-from sweep.kernels.tensors import per_image, take, to_device
+from sweep.kernels.tensors import Rows, per_image, take, to_device
 
 _FIRST_STRETCH, _LARGEST_STRETCH = 0.01, 3.0
 _COARSE, _FINE = 0.05, 0.002

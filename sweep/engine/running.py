@@ -9,7 +9,6 @@ import torch
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback, FloatAttack, Stop
 from sweep.attacks.generators import Programs
 from sweep.attacks.goals import Goals
-from sweep.attacks.rows import Column, Rows
 from sweep.attacks.settings import EOT_DRAWS, ROUNDING_QUERIES
 from sweep.attacks.threat import Threat
 from sweep.engine.ledger import Ledger, places_in_cell
@@ -17,7 +16,7 @@ from sweep.engine.messages import AttackTask
 from sweep.engine.oracle import Oracle
 from sweep.engine.passed import PassedSuccesses
 from sweep.engine.rounding import Rounding
-from sweep.kernels.tensors import per_image, take
+from sweep.kernels.tensors import Column, Rows, per_image, take
 
 # A task gives these again, so a snapshot leaves them out.
 _GIVEN = (

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from sweep.defenses import BitSqueeze, Chain, Jpeg, Median
+from sweep.kernels.distances import Similarity
 from sweep.kernels.jpeg import jpeg_round_trip
-from sweep.kernels.similarity import Similarity
 from sweep.testing.harness import DEVICE, pictures
 
 shapes = st.sampled_from([(1, 28, 28), (3, 17, 31), (3, 32, 32)])

@@ -1,4 +1,7 @@
-"""Batched SSIM as scikit-image defines it by default: a 7×7 uniform window and sample covariances."""
+"""How far an image has been moved: L2, L∞ and SSIM.
+
+SSIM is as scikit-image defines it by default, with a 7×7 uniform window and sample covariances.
+"""
 
 from collections.abc import Sequence
 
@@ -6,6 +9,16 @@ import torch
 
 WINDOW = 7
 _AREA = WINDOW**2
+
+
+def norms(noise: torch.Tensor) -> torch.Tensor:
+    """[images, 2]: L2 and L∞."""
+    return torch.stack([torch.linalg.vector_norm(noise.flatten(1), dim=1), largest(noise)], dim=1)
+
+
+def largest(noise: torch.Tensor) -> torch.Tensor:
+    """Each image's L∞, without the temporary that `abs` would make."""
+    return torch.maximum(noise.flatten(1).amax(dim=1), -noise.flatten(1).amin(dim=1))
 
 
 class Similarity:
