@@ -39,7 +39,9 @@ class Sweep:
 
     @property
     def rate(self) -> float:
-        return self.rows.unique("attack_id")["queries"].sum() / self.stages["attacking"]
+        """Queries a second or, for a transfer attack, its surrogate's gradients."""
+        passes = pl.when(feedback="transfer").then("steps").otherwise("queries").sum()
+        return self.rows.unique("attack_id").select(passes).item() / self.stages["attacking"]
 
 
 def run_sweep(

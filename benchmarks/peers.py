@@ -6,13 +6,15 @@ from typing import Any
 
 import foolbox
 import numpy as np
+import pyautoattack
 import torch
+import torchattack
 import torchattacks
 from art.attacks import evasion
 from art.estimators.classification import PyTorchClassifier
 from torch import nn
 
-from benchmarks import plain
+from benchmarks import plain, wrapped
 
 logging.getLogger("art").setLevel(logging.ERROR)
 
@@ -70,7 +72,23 @@ def _hopskipjump_iterations(settings: dict[str, Any]) -> int:
     return int((settings["max_queries"] * 1.5 / 100) ** (2 / 3)) + 1
 
 
+def _autoattack(*parts: str) -> Peer:
+    def attack(network: nn.Module, images: torch.Tensor, labels: torch.Tensor, settings: dict[str, Any]) -> None:
+        chosen = {"attacks": list(parts), "version": "custom"} if parts else {}
+        original = pyautoattack.AutoAttack(network, eps=settings["eps"], device=images.device, **chosen)
+        original.run_standard_evaluation(images, labels)
+
+    return _batched(attack)
+
+
 PEERS: dict[str, dict[str, Peer]] = {
+    "apgd": {"pyautoattack": _autoattack("apgd-ce")},
+    "fab": {"pyautoattack": _autoattack("fab-t")},
+    "autoattack": {"pyautoattack": _autoattack()},
+    "cascade": {"pyautoattack": _autoattack()},
+    "rays": {"plain": _plain(plain.rays)},
+    "mi_fgsm": {"torchattack": _batched(lambda net, x, y, own: torchattack.MIFGSM(net, steps=own["steps"])(x, y))},
+    "outside": {"torchattacks": _batched(lambda net, x, y, own: wrapped.bim(net, x, y, own["steps"]))},
     "ea": {"plain": _plain(plain.ea)},
     "mga": {"plain": _plain(plain.mga)},
     "bim": {"torchattacks": _batched(lambda net, x, y, own: torchattacks.BIM(net, steps=own["steps"])(x, y))},

@@ -1,4 +1,4 @@
-"""The EA and MGAAttack as one would script them: NumPy and eager torch, an image at a time. No library has them."""
+"""Attacks that no library has, as one would script them: NumPy and eager torch, an image at a time."""
 
 from collections.abc import Callable
 
@@ -64,3 +64,23 @@ def mga(network: nn.Module, image: np.ndarray, label: int, batch: int, eps: floa
         signs[loser] = np.where(rng.random(image.shape, dtype=np.float32) < 0.7, signs[winner], signs[loser])
         signs[loser][rng.random(image.shape, dtype=np.float32) < 0.001] *= -1
         fitness[loser] = np.nan
+
+
+def rays(network: nn.Module, image: np.ndarray, label: int, batch: int, eps: float, max_queries: int) -> None:
+    score, signs, best, queries = _scorer(network, label, batch), np.ones(image.size, np.float32), 1.0, 0
+
+    def is_adversarial(direction: np.ndarray, radius: float) -> bool:
+        nonlocal queries
+        queries += 1
+        return score((image + radius * direction.reshape(image.shape)).clip(0, 1)[None])[1]
+
+    for level in range(image.size.bit_length()):
+        for block in np.array_split(np.arange(image.size), 2**level):
+            if best <= eps or queries >= max_queries:
+                return
+            (flipped := signs.copy())[block] *= -1
+            if is_adversarial(flipped, best):
+                signs, low = flipped, 0.0
+                while best - low > 1e-3 / image.size**0.5:
+                    middle = (low + best) / 2
+                    low, best = (low, middle) if is_adversarial(signs, middle) else (middle, best)

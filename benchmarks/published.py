@@ -12,6 +12,7 @@ HEADER = "model", "attack", "budget", "successes", "median L2", "median queries"
 CASES: list[tuple[str, int, dict[str, Any]]] = [
     ("mobilenetv3", 8, {"name": "hopskipjump", "max_queries": 2500, "subspace": 4}),
     ("resnet50", 100, {"name": "square", "max_queries": 10_000}),
+    ("resnet50", 12, {"name": "rays", "max_queries": 10_000}),
     ("resnet18", 20, {"name": "mga", "max_queries": 1000}),
     ("resnet18", 20, {"name": "mga", "max_queries": 1000, "surrogates": ["resnet50", "timm/mobilenetv2_100.ra_in1k"]}),
 ]

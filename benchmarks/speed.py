@@ -18,6 +18,7 @@ _BLACK_BOX = "ea", "simba", "square", "mga", "hopskipjump", "boundary"
 CASES = [
     *(("resnet20", attack, 128) for attack in (*_BLACK_BOX, "bim")),
     ("resnet20", "simba", 1),
+    *(("resnet20", attack, 128) for attack in ("apgd", "fab", "autoattack", "cascade", "rays", "mi_fgsm", "outside")),
     *(("mobilenetv3", attack, 48) for attack in (*_BLACK_BOX, "pgd")),
     ("mobilenetv3", "hopskipjump", 1),
     ("resnet50", "pgd", 12),
@@ -81,7 +82,7 @@ def _row(workload: Workload, name: str, count: int, bare_rate: Callable[[], floa
     start_ups = " / ".join(f"{each.seconds - each.stages['attacking']:.0f}" for each in (sweeps[0], sweeps[-1]))
     return (
         *(workload.name, name, count, f"{ours:,.0f}", ", ".join(f"{by} {rate:,.0f}" for by, rate in rates.items())),
-        *(_spread(ratios, ".1f"), "" if "steps" in attack else _spread(shares, ".0%")),
+        *(_spread(ratios, ".1f"), _spread(shares, ".0%") if name in (*_BLACK_BOX, "rays") else ""),
         *(f"{start_ups} s", f"{sweeps[0].largest_actor_bytes / 1e9:.1f} GB"),
     )
 

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,13 @@ HARD: dict[str, dict[str, Any]] = {
     "boundary": {},
     "bim": {"steps": 5},
     "pgd": {"steps": 10},
+    "apgd": {"eps": 1 / 255, "steps": 20},
+    "fab": {"eps": 1 / 255, "steps": 20, "targets": 1},
+    "autoattack": {"eps": 1 / 255},
+    "cascade": {"eps": 1 / 255},
+    "rays": {"eps": 1 / 255},
+    "mi_fgsm": {"steps": 10, "surrogates": ["cifar10/resnet20"]},
+    "outside": {"steps": 5, "outside": f"{Path(__file__).with_name('wrapped.py')}:bim"},
 }
 
 

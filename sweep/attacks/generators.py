@@ -164,6 +164,8 @@ class Program:
             frames, own = traceback.extract_tb(error.__traceback__), self._attack.run.__code__.co_filename
             lines = [frame.lineno for frame in frames if frame.filename == own]
             error.add_note(f"in {Path(own).name}" + (f", line {lines[-1]}" if lines else ""))
+            if self._attack.feedback is Feedback.LABELS and "NoneType" in str(error):
+                error.add_note("a label-only attack is told only `met`; for scores, subclass GeneratorAttack")
             raise
         if not isinstance(step, Query):
             hint = "; run a phase with `yield from`" if inspect.isgenerator(step) else ""
