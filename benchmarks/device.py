@@ -37,7 +37,8 @@ def measure(only: str) -> Iterator[tuple[Any, ...]]:
             0, 256, (max(_PEER_BATCHES[device.type]), 3, side, side), dtype=np.uint8
         )
         runner = Runner(_calibrated(build(), side), (torch.from_numpy(images[0]) / 255).to(device))
-        for name in (name for name in ATTACKS if only in f"{model} {name}"):
+        querying = (name for name, kind in ATTACKS.items() if kind.feedback is not Feedback.TRANSFER)
+        for name in (name for name in querying if only in f"{model} {name}"):
             batcher = Batcher(ATTACKS[name], runner)
             batcher.waiting.extend(_endless_tasks(name, runner, images, batcher.capacity))
             batcher.run(_SECONDS)

@@ -17,11 +17,14 @@ from sweep.job.schema import AttackBlock, DefenseBlock
 from sweep.plugins import load_method, load_outside
 from sweep.store.reader import VIEWS
 
+# No analysis looks for these built-in methods by name, so a job may give the names to its own.
+_OPEN_NAMES = "apgd", "fab", "rays", "mi_fgsm", "noise", "resize_pad"
+
 
 class Registry:
     def __init__(self, path: Callable[[str], Path]) -> None:
         self._path = path
-        self._own: dict[tuple[str, str], tuple[str, Any]] = {}
+        self._found: dict[tuple[str, str], tuple[str | None, Any]] = {}
 
     def attack(self, block: AttackBlock) -> type[AttackKind]:
         if block.outside is None:
@@ -31,22 +34,25 @@ class Registry:
         return self.find("attack", block.name, block.outside, ATTACKS, key="outside")
 
     def find(self, kind: str, name: str, factory: str | None, built_in: Mapping[str, Any], key: str = "factory") -> Any:
-        if factory is None:
-            if name not in built_in:
-                raise unknown("name", name, built_in)
-            return built_in[name]
+        if (kind, name) not in self._found:
+            found = _built_in(name, built_in) if factory is None else self._load(kind, name, factory, built_in, key)
+            self._found[kind, name] = factory, found
+        elif factory is None:
+            _built_in(name, built_in)
+        if self._found[kind, name][0] != factory:
+            raise InputError(f"name: another {kind} is also named {name!r}")
+        return self._found[kind, name][1]
+
+    def _load(self, kind: str, name: str, factory: str, built_in: Mapping[str, Any], key: str) -> Any:
         file, _, symbol = factory.rpartition(":")
         if not file:
             raise InputError(f'{key} must look like "methods.py:{"Class" if key == "factory" else "function"}"')
-        if name in (*built_in, "none") or (kind == "probe" and (name in VIEWS or not name.isidentifier())):
+        is_taken = name in (*built_in, "none") and name not in _OPEN_NAMES
+        if is_taken or (kind == "probe" and (name in VIEWS or not name.isidentifier())):
             raise InputError(f"name: {name!r} is taken, or cannot name a table; choose another, of letters and digits")
-        if (kind, name) not in self._own:
-            load = load_outside if key == "outside" else partial(load_method, kind)
-            with located(key):
-                self._own[kind, name] = factory, load(self._path(file), symbol, name)
-        if self._own[kind, name][0] != factory:
-            raise InputError(f"name: another {kind} is also named {name!r}")
-        return self._own[kind, name][1]
+        load = load_outside if key == "outside" else partial(load_method, kind)
+        with located(key):
+            return load(self._path(file), symbol, name)
 
     def chains(self, given: Mapping[str, Any]) -> list[Defense]:
         """Expands a `chain` block into one defense for each combination of its links' settings."""
@@ -62,3 +68,9 @@ class Registry:
                 settings = {key: value for key, value in link.items() if key not in ("name", "factory")}
                 axes.append(grid(settings, self.find("defense", name, factory, preprocessors), ("name", "factory")))
         return [Chain(links) for links in limited_product(axes)]
+
+
+def _built_in(name: str, built_in: Mapping[str, Any]) -> Any:
+    if name not in built_in:
+        raise unknown("name", name, built_in)
+    return built_in[name]

@@ -12,6 +12,6 @@ def blocks(page, language):
 
 
 def write_examples(folder):
-    """The files of the page on users' methods."""
-    for text in blocks("methods.md", "python"):
+    """The files of the pages on users' methods."""
+    for text in blocks("methods.md", "python") + blocks("outside.md", "python"):
         (folder / text.partition("\n")[0].removeprefix("# ")).write_text(text)

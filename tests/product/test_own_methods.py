@@ -46,6 +46,16 @@ def test_the_documented_nes_succeeds_and_its_traces_keep_the_bound(job, out):
     assert (points["linf"] <= points["eps"] + 1e-6).all() and points.filter(eps=32 / 255)["success"].mean() > 0.5
 
 
+def test_the_documented_random_defense_repeats_and_may_take_a_built_in_ones_name(job, out, tmp_path):
+    own = {"name": "noise", "factory": "my_random_defense.py:DropPixels", "adaptive": True}
+    job |= {"attacks": [{"name": "pgd", "eps": "32/255", "eot": 2, "steps": 4}], "defenses": [own], "probes": []}
+    assert_same_rows(rows := results_of(job, out), results_of(job, tmp_path / "again"))
+    assert rows.filter("adaptive")["success"].mean() > 0.5
+    assert sweep.open(out).robustness.collect()["robust"].null_count() == 0
+    with pytest.raises(InputError, match="another defense is also named 'noise'"):
+        load_job(job | {"defenses": [own, {"name": "noise"}]})
+
+
 def test_the_documented_methods_are_run_reported_and_named_by_their_source(job, out, tmp_path):
     job["attacks"][0]["eps"] = "32/255"
     rows, store = results_of(job, out), sweep.open(out)
