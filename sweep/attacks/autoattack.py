@@ -8,7 +8,7 @@ from sweep.attacks.fab import Fab
 from sweep.attacks.goals import NO_RIVAL, Goal
 from sweep.attacks.square import Square, SquareSettings
 
-_STEPS, _SQUARE_QUERIES = 100, 5000
+_STEPS, SQUARE_QUERIES = 100, 5000
 
 
 def square_stage(ensemble: GradientEnsemble, queries: int, area: float = 0.8) -> Stage:
@@ -26,13 +26,16 @@ class AutoAttack(GradientEnsemble):
 
     def stages(self, goal: Goal) -> Stages:
         yield self.stage(ApgdRun, "apgd-ce", steps=_STEPS)
+        yield from self.targeted_runs(goal)
+        yield square_stage(self, SQUARE_QUERIES)
+
+    def targeted_runs(self, goal: Goal) -> Stages:
         rivals = yield from self.rivals(goal)
         loss = usable_loss("dlr", goal, rivals)
         for rival in rivals if goal.target is None and not goal.tau else [NO_RIVAL]:
             yield self.stage(ApgdRun, "apgd-t", steps=_STEPS, loss=loss, rival=rival)
         yield from Fab(eps=self.eps, norm=self.norm, eot=self.eot).toward(goal, rivals)
-        yield square_stage(self, _SQUARE_QUERIES)
 
     @property
     def query_bound(self) -> int:
-        return min(self.max_queries or 10**18, 1 + (_STEPS + 1) * (1 + 4 * MOST_RIVALS) + _SQUARE_QUERIES)
+        return min(self.max_queries or 10**18, 1 + (_STEPS + 1) * (1 + 4 * MOST_RIVALS) + SQUARE_QUERIES)

@@ -11,18 +11,19 @@ import numpy as np
 import torch
 
 from sweep.attacks.apgd import ApgdRun, GradientEnsemble, RunSettings, RunState
-from sweep.attacks.autoattack import AutoAttack, square_stage
+from sweep.attacks.autoattack import SQUARE_QUERIES, AutoAttack, square_stage
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.ensemble import Stage, Stages
 from sweep.attacks.goals import Goal
 from sweep.kernels.tensors import Rows, take, to_device
 
 _MOMENTUM = 0.75
-_SHORT_STEPS, _LONG_STEPS, _LONG_RUNS, _PROBE_QUERIES = 10, 100, 3, 10
+_SHORT_STEPS, _LONG_STEPS, _LONG_RUNS, _RESTARTS, _PROBE_QUERIES = 10, 100, 3, 10, 10
 # Gradients are trusted if the first and last have this cosine, or if they gain so many times what random squares do.
 _STEADY, _FAR_AHEAD = 0.6, 10
 # A stage runs if the margin still to go is less than so many times the margin gained.
-_WORTH_RIVALS, _WORTH_A_LONG_RUN, _WORTH_A_RESTART = 1.5, 0.5, 0.1
+_WORTH_RIVALS, _WORTH_A_LONG_RUN, _WORTH_A_RESTART, _WORTH_EVERYTHING = 1.5, 0.5, 0.06, 2
+_FLAT = 0.01  # a gain below this share of the margin says nothing of how far a success is
 
 
 @dataclass
@@ -79,7 +80,7 @@ class Cascade(GradientEnsemble):
         if goal.target is not None or goal.tau:
             # With one class to reach there is nothing to choose between, and little to save.
             yield self._run("short", _SHORT_STEPS, loss="ce", from_clean=True)
-            yield from self._full_search(goal)
+            yield from self._autoattack.stages(goal)
             return
         first = (yield self._run("short", _SHORT_STEPS, from_clean=True)).findings
         clean, best = float(first["first_loss"]), float(first["best_margin"])
@@ -87,28 +88,45 @@ class Cascade(GradientEnsemble):
         gained, gained_by_chance = best - clean, by_chance - clean
         is_steady = first["steadiness"] >= _STEADY and gained > gained_by_chance
         if not (is_steady or gained > _FAR_AHEAD * max(gained_by_chance, 0)):
-            yield from self._full_search(goal)
-            return
+            yield from self._distrusting_gradients(goal, clean, max(best, by_chance))
+        elif -best < _WORTH_RIVALS * gained:
+            yield from self._toward_rivals(first["rivals"].tolist(), clean, float(first["steadiness"]))
 
+    def _toward_rivals(self, rivals: list[int], clean: float, steadiness: float) -> Stages:
+        """Makes a short run toward each class, and longer ones toward those that come near. `clean` is the margin."""
         reached = {}
-        for rival in first["rivals"].tolist() if -best < _WORTH_RIVALS * gained else ():
+        for rival in rivals:
             found = (yield self._run("rivals", _SHORT_STEPS, rival=rival, from_clean=True)).findings
             reached[rival] = float(found["best_loss"])
         # A long run gains more over a short one where the gradient turns more.
-        hope = min(_WORTH_A_LONG_RUN, 2 * (1 - first["steadiness"]) + 0.05)
+        gained, hope = max(reached.values()) - clean, min(_WORTH_A_LONG_RUN, 0.8 * (1 - steadiness) + 0.08)
         for rival in sorted(reached, key=reached.__getitem__, reverse=True)[:_LONG_RUNS]:
-            if -reached[rival] < hope * (max(reached.values()) - clean):
-                yield self._run("long", _LONG_STEPS, rival=rival, from_clean=True)
-                if -reached[rival] < _WORTH_A_RESTART * gained:
-                    yield self.stage(ApgdRun, "restart", steps=_LONG_STEPS, loss="margin", rival=rival)
+            if -reached[rival] >= hope * gained:
+                return
+            best = float((yield self._run("long", _LONG_STEPS, rival=rival, from_clean=True)).findings["best_loss"])
+            # Runs end on different peaks, and rounding takes a little off each, so a near miss is worth many.
+            for number in range(1, _RESTARTS + 1):
+                if -best < _WORTH_A_RESTART / number * gained:
+                    kind = ApgdRun if number % 2 else AnnealedRun
+                    restart = yield self.stage(kind, "restart", steps=_LONG_STEPS, loss="margin", rival=rival)
+                    best = max(best, float(restart.findings["best_loss"]))
+
+    def _distrusting_gradients(self, goal: Goal, clean: float, best: float) -> Stages:
+        """Runs AutoAttack, with its whole random search before its targeted runs, since that needs no gradient."""
+        for stage in (self.stage(ApgdRun, "apgd-ce", steps=_LONG_STEPS), square_stage(self, SQUARE_QUERIES)):
+            best = max(best, float((yield stage).findings["best_margin"]))
+        if not -_FLAT * clean < best - clean <= -best / _WORTH_EVERYTHING:
+            yield from self._autoattack.targeted_runs(goal)
 
     def _run(self, name: str, steps: int, loss: str = "margin", **settings: object) -> Stage:
         return self.stage(AnnealedRun, name, None, steps=steps, loss=loss, **settings)
 
-    def _full_search(self, goal: Goal) -> Stages:
-        return AutoAttack(eps=self.eps, norm=self.norm, eot=self.eot).stages(goal)
+    @property
+    def _autoattack(self) -> AutoAttack:
+        return AutoAttack(eps=self.eps, norm=self.norm, eot=self.eot)
 
     @property
     def query_bound(self) -> int:
+        # The runs toward rivals, with all their restarts, are fewer.
         everything = AutoAttack().query_bound + _SHORT_STEPS + 1 + _PROBE_QUERIES
         return min(self.max_queries or everything, everything)
