@@ -1,10 +1,10 @@
 """Signs that an evaluation is wrong, each with what to do. The first ones follow Athalye, Carlini and Wagner (2018)."""
 
-import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import polars as pl
 from scipy.special import bdtr
 
@@ -189,24 +189,27 @@ def _too_few_images(rows: pl.DataFrame) -> list[str]:
     cases = []
     for axis, fixed in (("model", rows.filter(UNDEFENDED)), ("defense", on_shared_images(rows).filter(ATTACKED))):
         same = ["attack", "goal", *({"model"} - {axis})]
-        for key, own in fixed.group_by(same, maintain_order=True):
+        for key, own in fixed.filter(pl.n_unique(axis).over(same) > 1).group_by(same, maintain_order=True):
             rates = own.group_by("image_id", axis, maintain_order=True).agg(pl.col("success").mean())
             names = rates[axis].unique(maintain_order=True).to_list()
             places = rates.with_columns(pl.col(axis).replace_strict(names, range(len(names))))
             matrix = places.pivot(axis, index="image_id").drop("image_id").to_numpy()
-            for first, second in itertools.combinations(range(min(len(names), _MOST_COMPARED)), 2):
-                gaps = [gap for gap in (matrix[:, first] - matrix[:, second]).tolist() if not math.isnan(gap)]
-                fewer, more = sorted([sum(gap > 0 for gap in gaps), sum(gap < 0 for gap in gaps)])
-                gap = abs(sum(gaps)) / max(1, len(gaps))
-                if gap >= _VISIBLE_GAP and 2 * bdtr(fewer, fewer + more, 0.5) >= _LEVEL:
-                    # For 80% power in a paired test at the 5% level.
-                    needed = math.ceil(7.85 * (fewer + more) / len(gaps) / gap**2)
-                    text = (
-                        f"the gap of {gap * 100:.0f} points between {names[first]} and {names[second]} under {key[0]} "
-                        f"rests on {len(gaps)} images, and could be chance. Showing it takes about {needed:,}: raise "
-                        "images.count."
-                    )
-                    cases.append((-gap, text))
+            first, second = np.triu_indices(min(len(names), _MOST_COMPARED), 1)
+            gaps = matrix[:, first] - matrix[:, second]
+            shared, (fewer, more) = (
+                np.isfinite(gaps).sum(axis=0),
+                np.sort([(gaps > 0).sum(axis=0), (gaps < 0).sum(axis=0)], axis=0),
+            )
+            gap = np.abs(np.nansum(gaps, axis=0)) / shared.clip(1)
+            for pair in np.flatnonzero((gap >= _VISIBLE_GAP) & (2 * bdtr(fewer, fewer + more, 0.5) >= _LEVEL)):
+                # For 80% power in a paired test at the 5% level.
+                needed = math.ceil(7.85 * (fewer + more)[pair] / shared[pair] / gap[pair] ** 2)
+                text = (
+                    f"the gap of {gap[pair] * 100:.0f} points between {names[first[pair]]} and {names[second[pair]]} "
+                    f"under {key[0]} rests on {shared[pair]} images, and could be chance. Showing it takes about "
+                    f"{needed:,}: raise images.count."
+                )
+                cases.append((-gap[pair], text))
     return [text for _, text in sorted(cases)]
 
 

@@ -4,7 +4,18 @@ import os
 from pathlib import Path
 
 USUAL = ("speed", "limits", "strength", "mixed", "defenses", "probes", "training")
-OTHERS = ("ensembles", "transfer", "random_defenses", "published", "memory", "report", "scale", "fleet", "device")
+OTHERS = (
+    "ensembles",
+    "transfer",
+    "random_defenses",
+    "published",
+    "memory",
+    "report",
+    "driver",
+    "scale",
+    "fleet",
+    "device",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Prints each part as a Markdown table.")

@@ -30,6 +30,8 @@ from sweep.store.layout import Layout
 from sweep.store.reader import Store
 from sweep.terminal import duration, printable, table
 
+_MOST_ROWS, _ROWS_OF_MANY = 24, 12  # so that a wide grid's summary fits a screen
+
 
 def run_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], options: WorkerOptions) -> bool:
     """Runs jobs in turn, prints their summaries, and says whether every cell is done."""
@@ -48,7 +50,7 @@ def run_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], op
             print(f"  and {summary.models_trained:,} models trained in this run")
         if summary.probe_cells:
             print(f"  and {summary.probe_cells:,} probe cells, {summary.probe_cells_computed:,} in this run")
-        _print_figures(store)
+        print_figures(store)
         for caution in cautions(store):
             print(printable(f"warning: {caution}"))
         print(*error_lines(store), f"Next: sweep report {shlex.quote(str(out or default_store(study)))}", sep="\n")
@@ -72,11 +74,13 @@ def plan_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], *
                 _print_estimate(estimate(study, plan, WorkerOptions().torch_device()))
 
 
-def _print_figures(store: Store) -> None:
+def print_figures(store: Store) -> None:
     accuracy = robust_accuracy.for_reading(store.robustness.collect()).drop("job")
     for title, rows in (("Success", overview(labelled(store.results_by_job.collect()))), ("Robust accuracy", accuracy)):
-        if len(shown := to_display(rows)):
+        if len(shown := to_display(rows if len(rows) <= _MOST_ROWS else rows.head(_ROWS_OF_MANY))):
             print(f"\n{title}:", table(shown.columns, shown.iter_rows()), sep="\n")
+        if hidden := len(rows) - len(shown):
+            print(f"and {hidden:,} more rows, which the report and `sweep query` have")
     print()
 
 

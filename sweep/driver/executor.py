@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import IO, Any, Self
 
+from sweep.driver.clean_images import CleanImages
 from sweep.driver.options import WorkerOptions
 from sweep.driver.pool import LocalPool, Pool
 from sweep.driver.progress import Progress
@@ -20,7 +21,7 @@ _MODELS_SHARED = 8  # that stay in Ray's object store
 
 
 class Executor(ExitStack):
-    """Owns a run's pool, its scheduler and its pickled models. Leaving it as a context stops the workers."""
+    """Owns a run's pool, scheduler, pickled models and clean images. Leaving it as a context stops the workers."""
 
     def __init__(self, study: Study, writer: Writer, progress: Progress, options: WorkerOptions) -> None:
         super().__init__()
@@ -34,6 +35,7 @@ class Executor(ExitStack):
     def __enter__(self) -> Self:
         # The driver runs models too: all of them with `workers=0`, and a few passes of each as it plans.
         self.enter_context(no_spinning_when_busy())
+        self.clean_images = self.enter_context(CleanImages())
         return self
 
     def expect(self, tasks: int) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from sweep.attacks.goals import Goal
+from sweep.driver.clean_images import CleanImages
 from sweep.driver.queues import Queue
 from sweep.driver.recorder import ProbePart, Recorder
 from sweep.driver.work import MISSING_IMAGE, adversarial_images
@@ -20,9 +21,9 @@ from sweep.store.layout import Layout
 class ProbeWork:
     """Makes the queues for the parts of probes that are missing."""
 
-    def __init__(self, study: Study, layout: Layout, recorder: Recorder) -> None:
+    def __init__(self, study: Study, layout: Layout, recorder: Recorder, images: CleanImages) -> None:
         self._setups, self._layout, self._recorder = study.probes, layout, recorder
-        self._clean_image = functools.lru_cache(256)(study.dataset.clean_image)
+        self._clean_image = functools.partial(images.get, study.dataset)
         self._second_image = functools.lru_cache(8)(lambda key: dict(adversarial_images(layout, [key]))[key])
 
     def queues(self, missing: pl.DataFrame) -> list[Queue]:

@@ -131,7 +131,7 @@ def _run_stages(study: Study, writer: Writer, executor: Executor, progress: Prog
         writer.add({"runs": [] if has_work else [run_row(study, recorder.run_id)]})
         progress.counting(len(probes.missing), "parts", "passes")
         executor.expect(len(probes.missing))
-        executor.run("probing", ProbeWork(study, layout, recorder).queues(probes.missing))
+        executor.run("probing", ProbeWork(study, layout, recorder, executor.clean_images).queues(probes.missing))
         writer.flush()
         unfinished_probes = plan_probes(study.probes, grid, layout, assume_success=False).unfinished
     probed = len(probes.cells), probes.unfinished - unfinished_probes

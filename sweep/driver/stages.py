@@ -23,7 +23,7 @@ class Stages:
         self._axes, self._writer, self._executor = axes, writer, executor
         writer.flush()
         self._predictions = recorder.predictions.load(writer.layout, axes.evaluated)
-        self._work = Work(axes, writer.layout, recorder)
+        self._work = Work(axes, writer, recorder, executor.clean_images)
 
     def plan(self, tasks_per_attack: int = 1) -> tuple[Grid, pl.DataFrame]:
         """Classifies clean images until the grid is final. Gives it, and its cells that have no row."""

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 
 from sweep.attacks.goals import Goal
+from sweep.driver.clean_images import CleanImages
 from sweep.driver.queues import Queue
 from sweep.driver.recorder import RUN_COLUMNS, Attacked, GridCell, Recorder, Row
 from sweep.engine.messages import AttackTask, Failure, JudgeTask, Lane, Task
@@ -23,6 +24,7 @@ from sweep.store.layout import Layout
 from sweep.store.parts import scan
 from sweep.store.stored_images import read_images
 from sweep.store.tables import CELL
+from sweep.store.writer import Writer
 
 MISSING_IMAGE = "its adversarial image is missing from the store"
 
@@ -30,8 +32,9 @@ MISSING_IMAGE = "its adversarial image is missing from the store"
 class Work:
     """Makes the queues for the cells of one grid."""
 
-    def __init__(self, axes: Axes, layout: Layout, recorder: Recorder) -> None:
-        self._axes, self._layout, self._recorder = axes, layout, recorder
+    def __init__(self, axes: Axes, writer: Writer, recorder: Recorder, images: CleanImages) -> None:
+        self._axes, self._writer, self._layout, self._recorder = axes, writer, writer.layout, recorder
+        self._images = images
         self._pipelines = axes.pipelines()
 
     def cells(self, frame: pl.DataFrame) -> Iterator[GridCell]:
@@ -57,7 +60,7 @@ class Work:
 
     def cell_queues(self, frame: pl.DataFrame) -> list[Queue]:
         """Queues cells. `attacked` marks those whose image is stored, and `crafted_by` names another's to take."""
-        saved = self._layout.snapshots()
+        saved = self._writer.interrupted
         stored, fresh = frame.filter("attacked"), frame.remove("attacked")
         taking, fresh = fresh.drop_nulls("crafted_by"), fresh.filter(pl.col("crafted_by").is_null())
         judging = [*self._judge_queues(stored), *self._judge_queues(taking.sort("defense_index"), "crafted_by")]
@@ -111,7 +114,8 @@ class Work:
         return frame[left]
 
     def _prediction_tasks(self, requests: dict[str, PredictionRequest]) -> Iterator[Task | Failure]:
-        for key, request in requests.items():
+        ahead = self._images.ahead_of(requests.items(), self._axes.dataset, lambda each: (each[1].model, each[1].image))
+        for key, request in ahead:
             clean = self._load(key, request.model, request.image)
             yield clean if isinstance(clean, Failure) else JudgeTask(key, clean, tuple(request.defenses.values()))
 
@@ -126,7 +130,10 @@ class Work:
     def _attack_tasks(self, frame: pl.DataFrame, surrogates: tuple[str, ...]) -> Iterator[Task | Failure]:
         attacks = self._axes.attacks
         settings = {index: attacks[index].settings.with_helpers(surrogates) for index in frame["attack_index"].unique()}
-        for key, group in groupby(self.cells(frame), lambda cell: cell.attack_id):
+        ahead = self._images.ahead_of(
+            self.cells(frame), self._axes.dataset, lambda cell: (cell.model, cell.image_index)
+        )
+        for key, group in groupby(ahead, lambda cell: cell.attack_id):
             self._recorder.awaited[key] = Attacked(cells := list(group))
             cell, defenses = cells[0], tuple(each.defense for each in cells)
             clean = self._load(key, cell.model, cell.image_index)
@@ -174,7 +181,7 @@ class Work:
 
     def _load(self, key: str, model: Model, image: int) -> np.ndarray | Failure:
         try:
-            return self._axes.dataset.clean_image(model, image)
+            return self._images.get(self._axes.dataset, model, image)
         except Exception as error:  # It was readable when the job was planned.
             return Failure(key, describe(error))
 

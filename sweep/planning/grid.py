@@ -1,8 +1,9 @@
 """Every cell of a job, as one frame. A cell is one attack on one image and model, judged under one defense."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -96,89 +97,130 @@ def engine_revisions(choice: AttackChoice, attacked: Model, surrogates: Sequence
     return [name for name, applies in changes.items() if applies and not choice.transfers]
 
 
+class _Runs(NamedTuple):
+    """One attack's runs on one model: an array with a row for each run, and the columns that they share."""
+
+    row: np.ndarray  # the image, among the selected ones
+    repeat: np.ndarray
+    target: np.ndarray
+    start: np.ndarray
+    draws: np.ndarray
+    attack_ids: np.ndarray
+    craft_ids: np.ndarray  # of use only for a transfer attack
+    shared: dict[str, object]
+
+
 def _cells_of_model(
     axes: Axes, model: Model, defenses: dict[int, DefenseChoice], images: list[int], labels: np.ndarray, starts: Starts
-) -> Iterator[pl.DataFrame]:
-    """Yields a frame of cells for each attack and defense. The attacks all query the model and defense of `starts`."""
-    dataset, pipelines, attacked, through = axes.dataset, axes.pipelines(), starts.model, starts.defense
+) -> list[pl.DataFrame]:
+    """Gives the cells whose attacks query the model and defense of `starts`, by attack and then by defense."""
+    dataset, pipelines, through = axes.dataset, axes.pipelines(), starts.defense
     image_ids = ids.parse([dataset.contents[image].image_id for image in images])
     clean_ids = dataset.clean_ids(model, images)
-    predictions = {
-        index: ids.text(prediction_ids(pipelines[model.name, index][0], clean_ids, each.preprocessor))
-        for index, each in defenses.items()
+    chosen = {
+        index: choice
+        for index, choice in enumerate(axes.attacks)
+        if model.name in choice.models and any(choice.attack.name in each.attacks for each in defenses.values())
     }
+    if not chosen:
+        return []
+    # One frame serves all the attacks, since making a frame costs far more than a small attack's ids do.
+    each_attack = [_runs(axes, model, index, images, image_ids, clean_ids, labels, starts) for index in chosen]
+    row, repeat, target, start, draws, attack_ids, craft_ids = map(
+        np.concatenate, list(zip(*each_attack, strict=True))[:-1]
+    )
+    attack = np.arange(len(chosen)).repeat([len(each.row) for each in each_attack])
+    per_attack = pl.DataFrame([each.shared for each in each_attack], infer_schema_length=None)
     per_image = pl.DataFrame(
         {
             "image_index": images,
             "image": [dataset.source.entries[image].name for image in images],
             "image_id": ids.text(image_ids),
             "clean_id": ids.text(clean_ids),
-            "baseline_id": ids.text(prediction_ids(attacked, clean_ids, through)),
+            "baseline_id": ids.text(prediction_ids(starts.model, clean_ids, through)),
             "label": labels,
         }
-    ).with_columns(**_constants(model=model.name, model_id=model.id))
-
-    for attack_index, choice in enumerate(axes.attacks):
-        judged_under = {index: each for index, each in defenses.items() if choice.attack.name in each.attacks}
-        if model.name not in choice.models or not judged_under:
-            continue
-        repeat, row = np.divmod(np.arange(choice.repeats * len(images)), len(images))
-        # Shared by every model and attack, so that random targets keep comparisons paired.
-        trial = ids.combine(ids.of(axes.seed), image_ids[row], ids.of_numbers(repeat))
-        resolver = axes.targets[model.name, attack_index]
-        with located(f"{dataset.origin}: {choice.key}.target, for {model.name}"):
-            targets = resolver.resolve(np.array(images)[row], labels[row], trial)
-        # The draws leave the settings out, so a larger budget continues the run that a smaller one made.
-        drawn_for = ids.of("any model") if choice.transfers else ids.parse([attacked.id])
-        draws = ids.combine(trial, drawn_for, ids.of(choice.attack.name), ids.of_numbers(targets))
-        surrogates = axes.surrogates[model.name, attack_index]
-        # An id has the surrogates by their content, and a row has them by their names.
-        keys = tuple(each.key() for each in surrogates)
-        params = choice.settings.with_helpers(tuple(sorted(each.name for each in surrogates))).canonical()
-        method = ids.of(choice.attack.revision, choice.settings.with_helpers(keys).canonical(), choice.tau)
-        attack_ids = ids.combine(draws, clean_ids[row], ids.of_numbers(labels[row]), method)
-        if revised := engine_revisions(choice, attacked, surrogates):
-            attack_ids = ids.combine(attack_ids, ids.of(*revised))
-        if through != NoDefense():
-            attack_ids = ids.combine(attack_ids, ids.of(*through.identity()))
-        craft_ids: pl.Series | pl.Expr = pl.lit(None, pl.String)
-        if choice.transfers:
-            craft_ids, attack_ids = ids.text(attack_ids), ids.combine(attack_ids, ids.parse([attacked.id]))
-        start = np.full(len(row), NONE)
-        if choice.needs_start:
-            start = starts.of(targets, choice.tau)
-            started = start != NONE
-            attack_ids[started] = ids.combine(attack_ids[started], dataset.clean_ids(model, start[started].tolist()))
-        runs = per_image[row].with_columns(
-            attack_id=ids.text(attack_ids),
-            craft_id=craft_ids,
-            draw_seed=pl.Series(draws[:, 0]),
-            repeat=pl.Series(repeat),
-            target=pl.Series(targets).replace(NONE, None),
-            start_index=pl.Series(start).replace(NONE, None),
-            attack_index=attack_index,
-            through_index=0 if through == NoDefense() else min(defenses),
-            surrogates=pl.lit(" ".join(keys)),
-            **_constants(
-                goal=resolver.goal,
-                attack=choice.attack.name,
-                feedback=choice.attack.feedback.value,
-                attack_params=params,
-                **choice.settings.threat.columns(),
-                tau=choice.tau,
-                max_queries=choice.settings.query_limit,
-            ),
+    )
+    is_transfer = np.array([choice.transfers for choice in chosen.values()])
+    runs = per_image[row].hstack(
+        per_attack.cast({name: CELL[name] for name in per_attack.columns if name in CELL})[attack]
+    )
+    runs = runs.with_columns(
+        attack_id=ids.text(attack_ids),
+        craft_id=pl.when(pl.Series(is_transfer[attack])).then(ids.text(craft_ids) if is_transfer.any() else pl.lit("")),
+        draw_seed=pl.Series(draws[:, 0]),
+        repeat=pl.Series(repeat),
+        target=pl.Series(target).replace(NONE, None),
+        start_index=pl.Series(start).replace(NONE, None),
+        through_index=0 if through == NoDefense() else min(defenses),
+        **_constants(model=model.name, model_id=model.id),
+    )
+    frames = []
+    for index, each in defenses.items():
+        derived_id = None if (defended := pipelines[model.name, index][0]) is model else defended.id
+        defense = [ids.of(*each.defense.identity()), *ids.parse([derived_id] if derived_id else [])]
+        cells = runs.with_columns(
+            task_id=ids.text(ids.combine(attack_ids, *defense)),
+            prediction_id=ids.text(prediction_ids(defended, clean_ids, each.preprocessor)).gather(row),
+            defense_index=index,
+            **_constants(defense=each.defense.name, defense_params=each.defense.canonical()),
+            **_constants(adaptive=each.adaptive, derived_model_id=derived_id),
         )
-        for index, each in judged_under.items():
-            derived_id = None if (defended := pipelines[model.name, index][0]) is model else defended.id
-            defense = [ids.of(*each.defense.identity()), *ids.parse([derived_id] if derived_id else [])]
-            yield runs.with_columns(
-                task_id=ids.text(ids.combine(attack_ids, *defense)),
-                prediction_id=predictions[index].gather(row),
-                defense_index=index,
-                **_constants(defense=each.defense.name, defense_params=each.defense.canonical()),
-                **_constants(adaptive=each.adaptive, derived_model_id=derived_id),
-            ).filter(pl.col("repeat") < (each.repeats or choice.repeats))
+        is_repeated = pl.col("repeat") < each.repeats if each.repeats else True
+        frames.append(cells.filter(pl.col("attack").is_in(list(each.attacks)), is_repeated))
+    return [pl.concat(frames).sort("attack_index", maintain_order=True)]
+
+
+def _runs(
+    axes: Axes,
+    model: Model,
+    attack_index: int,
+    images: list[int],
+    image_ids: np.ndarray,
+    clean_ids: np.ndarray,
+    labels: np.ndarray,
+    starts: Starts,
+) -> _Runs:
+    dataset, choice, attacked, through = axes.dataset, axes.attacks[attack_index], starts.model, starts.defense
+    repeat, row = np.divmod(np.arange(choice.repeats * len(images)), len(images))
+    # Shared by every model and attack, so that random targets keep comparisons paired.
+    trial = ids.combine(ids.of(axes.seed), image_ids[row], ids.of_numbers(repeat))
+    resolver = axes.targets[model.name, attack_index]
+    with located(f"{dataset.origin}: {choice.key}.target, for {model.name}"):
+        targets = resolver.resolve(np.array(images)[row], labels[row], trial)
+    # The draws leave the settings out, so a larger budget continues the run that a smaller one made.
+    drawn_for = ids.of("any model") if choice.transfers else ids.parse([attacked.id])
+    draws = ids.combine(trial, drawn_for, ids.of(choice.attack.name), ids.of_numbers(targets))
+    surrogates = axes.surrogates[model.name, attack_index]
+    # An id has the surrogates by their content, and a row has them by their names.
+    keys = tuple(each.key() for each in surrogates)
+    params = choice.settings.with_helpers(tuple(sorted(each.name for each in surrogates))).canonical()
+    method = ids.of(choice.attack.revision, choice.settings.with_helpers(keys).canonical(), choice.tau)
+    attack_ids = ids.combine(draws, clean_ids[row], ids.of_numbers(labels[row]), method)
+    if revised := engine_revisions(choice, attacked, surrogates):
+        attack_ids = ids.combine(attack_ids, ids.of(*revised))
+    if through != NoDefense():
+        attack_ids = ids.combine(attack_ids, ids.of(*through.identity()))
+    craft_ids = attack_ids
+    if choice.transfers:
+        attack_ids = ids.combine(craft_ids, ids.parse([attacked.id]))
+    start = np.full(len(row), NONE)
+    if choice.needs_start:
+        start = starts.of(targets, choice.tau)
+        started = start != NONE
+        attack_ids[started] = ids.combine(attack_ids[started], dataset.clean_ids(model, start[started].tolist()))
+    shared = {
+        "attack_index": attack_index,
+        "surrogates": " ".join(keys),
+        "goal": resolver.goal,
+        "attack": choice.attack.name,
+        "feedback": choice.attack.feedback.value,
+        "attack_params": params,
+        **choice.settings.threat.columns(),
+        "tau": choice.tau,
+        "max_queries": choice.settings.query_limit,
+    }
+    return _Runs(row, repeat, targets, start, draws, attack_ids, craft_ids, shared)
 
 
 def _constants(**values: object) -> dict[str, pl.Expr]:

@@ -14,13 +14,16 @@ def of(*facts: object) -> np.ndarray:
     return np.frombuffer(hashlib.sha256(json.dumps(facts).encode()).digest()[:16], "<u8")
 
 
+_START = of("advsweep")
+
+
 def of_numbers(numbers: np.ndarray) -> np.ndarray:
     return numbers.astype(np.uint64)[..., None]
 
 
 def combine(*parts: np.ndarray) -> np.ndarray:
     """Mixes ids into one. Their order matters, and their arrays broadcast."""
-    state = of("advsweep")
+    state = _START
     for part in parts:
         state = mix64(state ^ part)
         state = mix64(np.stack([state[..., 0] + state[..., 1], state[..., 1]], axis=-1))[..., ::-1]

@@ -16,6 +16,7 @@ from sweep.planning.training import Training
 from sweep.store.job_lists import JobList
 from sweep.store.layout import Layout
 from sweep.store.parts import scan
+from sweep.store.snapshots import Snapshots
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ def _reason(layout: Layout) -> pl.Expr:
     tests = {
         "failed before": seen("task_id", among=scan(layout, "errors")),
         "new defense, on a stored attack": pl.col("attacked"),
-        "interrupted, and will resume": pl.col("attack_id").is_in(layout.snapshots()),
+        "interrupted, and will resume": pl.col("attack_id").is_in(list(Snapshots(layout).file_of)),
         "not reached by the last run": seen("task_id", among=pl.concat([stored.select("task_id").clear(), *asked])),
         "new defense, attacked afresh": pl.col("adaptive") & seen("model_id"),
         "changed model": ~seen("model_id") & seen("model"),

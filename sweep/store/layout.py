@@ -26,7 +26,7 @@ NAMES_IN = dict.fromkeys(TABLES, r"[0-9]{12}\.parquet") | {
     "journal": r"[0-9]{12}\.entry",
     "jobs": r"[0-9a-f]{16}\.(parquet|probes)",
     "weights": rf"{ID}\.safetensors",
-    "snapshots": ID,
+    "snapshots": rf"[0-9]{{12}}\.batch|{ID}",
 }
 _REQUESTS_AT_ONCE = 16
 
@@ -114,12 +114,6 @@ class Layout(Folder):
 
     def weights(self, training_id: str) -> str:
         return f"weights/{training_id}.safetensors"
-
-    def snapshots(self) -> list[str]:
-        return [info.base_name for info in self.files("snapshots").values()]
-
-    def snapshot(self, key: str) -> str:
-        return f"snapshots/{key}"
 
     def read_intact(self, file: str) -> bytes:
         """Reads a whole file, and raises `Damaged` unless it is as it was written."""

@@ -21,7 +21,8 @@ from sweep.store.contents import Contents
 from sweep.store.folder import NO_ROOM, Folder
 from sweep.store.layout import CONTENTS, DRAFTS, MARKER, NAMES_IN, Damaged, Layout, for_each, last_number
 from sweep.store.lease import Lease
-from sweep.store.parts import encode_part
+from sweep.store.parts import encode_part, scan
+from sweep.store.snapshots import Snapshots
 from sweep.store.tables import JOB_CELLS, JOB_PROBES, TABLES, frame
 
 # Pruning deletes this file first, so that on a full disk it has room for its claim and its record.
@@ -67,7 +68,8 @@ class Writer:
     def start(self) -> None:
         """Seals what an earlier run left in the journal."""
         layout = self.layout
-        self._saved = set(layout.snapshots())
+        self._stored = Snapshots(layout)
+        self._saved = set(self._stored.file_of)
         self._number, self._unsealed = last_number(layout.entries()), defaultdict(list)
         for table in TABLES:
             parts, rows = journal.parts_and_unsealed(layout, table)
@@ -76,6 +78,12 @@ class Writer:
             if len(rows) or not parts:
                 self._unsealed[table].append(rows)
         self._seal()
+        # A file that is kept for one task still has the snapshots of others, which may have finished since.
+        if self._saved:
+            finished = scan(layout, "results").select("attack_id").filter(pl.col("attack_id").is_in(list(self._saved)))
+            trained = {Path(file).stem for file in layout.files("weights")}
+            self._snapshots = dict.fromkeys(self._saved & {*finished.collect().to_series(), *trained})
+            self._saved -= self._snapshots.keys()
         self.keep_reserve()
         self._thread.start()
 
@@ -131,13 +139,12 @@ class Writer:
     def saved_snapshot(self, key: str) -> bytes | None:
         if key not in self._saved:
             return None
-        if unwritten := self._snapshots.get(key):
-            return unwritten
-        try:
-            content = self.layout.read_intact(self.layout.snapshot(key))
-        except Damaged:
-            return None  # The work starts again, and ends the same.
-        return content[: -len(checksums.BLANK)] if checksums.is_intact(content) else content
+        return self._snapshots.get(key) or self._stored.read(key)
+
+    @property
+    def interrupted(self) -> list[str]:
+        """The keys of the tasks that have a snapshot."""
+        return list(self._saved)
 
     def keep_weights(self, training_id: str, checkpoint: bytes, curve: list[dict[str, Any]]) -> None:
         """Stores a trained model. Its file has a copy of the learning curve, which no run could compute again."""
@@ -229,14 +236,8 @@ class Writer:
             self._unsealed_bytes += len(entry)
             for table, new in frames.items():
                 self._unsealed[table].append(new)
-
-        def update(key: str) -> None:
-            if (snapshot := snapshots[key]) is None:
-                layout.delete(layout.snapshot(key))
-            else:
-                self.write(layout.snapshot(key), checksums.filled_in(snapshot + checksums.BLANK.encode()))
-
-        for_each(update, list(snapshots))
+        if snapshots:
+            self._stored.update(snapshots, self.write)
 
     def _seal(self) -> None:
         """Moves the journal's rows into parts. A kill is safe, as a part's name says which entries it replaces."""

@@ -172,15 +172,18 @@ def test_a_change_to_any_byte_of_a_file_shows():
 
 def test_a_damaged_snapshot_is_not_resumed_from(out):
     luck = random.Random(0)
-    snapshots = {f"{number:032x}": luck.randbytes(500) for number in range(40)}
+    snapshots = {f"{number:032x}": luck.randbytes(500) for number in range(80)}
     with open_for_writing(out)[0] as writer:
-        for key, snapshot in snapshots.items():
+        for number, (key, snapshot) in enumerate(snapshots.items()):
             writer.save_snapshot(key, snapshot)
-    harmed = luck.sample(sorted(snapshots), 30)
-    for key in harmed:
-        harm(out / "snapshots" / key, luck)
+            if number % 2:
+                writer.flush()
+    for file in sorted((out / "snapshots").iterdir())[:30]:
+        harm(file, luck)
     with open_for_writing(out)[0] as writer:
-        assert {key: writer.saved_snapshot(key) for key in snapshots} == snapshots | dict.fromkeys(harmed)
+        read = [writer.saved_snapshot(key) for key in snapshots]
+    assert all(own in (None, given) for own, given in zip(read, snapshots.values(), strict=True))
+    assert read[:60].count(None) >= 20 and None not in read[-10:]
 
 
 @pytest.mark.parametrize("kind", ["results/*", "adversarial_images/*", "journal/*", "jobs/*"])

@@ -16,6 +16,8 @@ import pytest
 
 import sweep
 from sweep.driver.ray_cleanup import MARK
+from sweep.store.layout import Layout
+from sweep.store.snapshots import Snapshots
 from tests.product.jobs import NETS, SWEEP, assert_same_rows, command, results_of, toy_images, wait_until, write_job
 
 
@@ -74,7 +76,7 @@ def test_kills_and_ctrl_c_change_no_row_and_leave_no_process(job, out, tmp_path,
     next(line for line in driver.stderr if "queries/s" in line)
     os.killpg(driver.pid, signal.SIGINT)
     assert driver.wait(10) == 130 and "Progress is saved" in driver.stderr.read()
-    assert len(snapshots(out)) == 4 and not snapshots(out).items() & before.items()
+    assert len(Snapshots(Layout(out)).file_of) == 4 and not snapshots(out).items() & before.items()
 
     (tmp_path / "slow").unlink()
     assert runs.start().wait(200) == 0

@@ -145,9 +145,8 @@ def test_a_store_of_each_format_opens_reports_and_resumes(tmp_path, fixture):
     out = unpacked(fixture, tmp_path)
     untouched, store = files_in(out), sweep.open(out)
     before = store.results.collect()
-    assert (
-        store.layout.entries() and store.layout.snapshots() and (len(before), len(store.shuffle.collect())) == (12, 9)
-    )
+    assert store.layout.entries() and store.layout.files("snapshots")
+    assert (len(before), len(store.shuffle.collect())) == (12, 9)
     assert "cells have no result yet" in write_report(store, to=tmp_path / "report").read_text()
     assert len(dict(store.adversarial_images(before["attack_id"]))) == 12 and files_in(out) == untouched
 

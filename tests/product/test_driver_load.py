@@ -1,0 +1,56 @@
+"""What the driver does for each cell does not grow into a limit: images are decoded once, and snapshots share files."""
+
+import tempfile
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sweep.driver import clean_images
+from sweep.images import source
+from sweep.store.mending import open_for_writing
+from tests.product.jobs import NETS, assert_same_rows, results_of, save_picture, toy_images
+
+
+def test_attacks_and_models_share_one_decoding_of_each_image(job, out, tmp_path, monkeypatch):
+    for number, image in enumerate(toy_images(6)):
+        save_picture(tmp_path / f"photos/{number}.png", image)
+    job["images"]["path"] = str(tmp_path / "photos")
+    job["models"].append({"name": "other", "factory": f"{NETS}:convnet", "args": {"scale": 2}})
+    job["attacks"] = [{"name": name, "steps": [1, 2]} for name in ("bim", "pgd")]
+    decoded, decode = [], source.decode
+    monkeypatch.setattr(source, "decode", lambda file: decoded.append(file) or decode(file))
+    rows = results_of(job, out)
+    # Once for its id, which later runs remember, and once for its pixels.
+    assert len(rows) == 48 and len(decoded) == 12
+    monkeypatch.setattr(clean_images, "_MOST_BYTES", 3 * 432)
+    assert_same_rows(results_of(job, tmp_path / "short-of-room"), rows)
+
+
+@settings(max_examples=15)
+@given(st.lists(st.tuples(st.sampled_from(["save", "save", "finish", "commit", "restart"]), st.integers(0, 3))))
+def test_each_unfinished_task_has_its_last_snapshot_and_no_file_outlives_them(actions):
+    with tempfile.TemporaryDirectory() as out:
+        writer, expected, keys = open_for_writing(out)[0].__enter__(), {}, [f"{each:032x}" for each in range(4)]
+        for step, (action, number) in enumerate([*actions, ("restart", 0), *(("finish", each) for each in range(4))]):
+            key = keys[number]
+            if action == "save":
+                writer.save_snapshot(key, expected.__setitem__(key, b"%d" % step) or expected[key])
+            elif action == "finish":
+                writer.add({"results": [{"attack_id": key, "status": "misclassified"}]}, finished=key)
+                expected.pop(key, None)
+                keys[number] = f"{step + 10:032x}"
+            elif action == "commit":
+                writer.flush()
+            else:
+                writer.close()
+                writer = open_for_writing(out)[0].__enter__()
+            assert {key: writer.saved_snapshot(key) for key in writer.interrupted} == expected
+        writer.close()
+        assert not writer.layout.files("snapshots")
+
+
+def test_a_thousand_snapshots_take_a_few_files(out):
+    with open_for_writing(out)[0] as writer:
+        for number in range(1000):
+            writer.save_snapshot(f"{number:032x}", bytes(100))
+    assert 4 <= len(writer.layout.files("snapshots")) <= 6
