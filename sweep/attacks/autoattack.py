@@ -30,11 +30,14 @@ class AutoAttack(GradientEnsemble):
         yield square_stage(self, SQUARE_QUERIES)
 
     def targeted_runs(self, goal: Goal) -> Stages:
-        rivals = yield from self.rivals(goal)
+        """Runs APGD and FAB toward each class, and gives the highest margin that APGD reached toward each."""
+        rivals, reached = (yield from self.rivals(goal)), {}
         loss = usable_loss("dlr", goal, rivals)
         for rival in rivals if goal.target is None and not goal.tau else [NO_RIVAL]:
-            yield self.stage(ApgdRun, "apgd-t", steps=_STEPS, loss=loss, rival=rival)
+            found = (yield self.stage(ApgdRun, "apgd-t", steps=_STEPS, loss=loss, rival=rival)).findings
+            reached[rival] = float(found["best_margin"])
         yield from Fab(eps=self.eps, norm=self.norm, eot=self.eot).toward(goal, rivals)
+        return reached
 
     @property
     def query_bound(self) -> int:

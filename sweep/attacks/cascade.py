@@ -104,19 +104,24 @@ class Cascade(GradientEnsemble):
             if -reached[rival] >= hope * gained:
                 return
             best = float((yield self._run("long", _LONG_STEPS, rival=rival, from_clean=True)).findings["best_loss"])
-            # Runs end on different peaks, and rounding takes a little off each, so a near miss is worth many.
-            for number in range(1, _RESTARTS + 1):
-                if -best < _WORTH_A_RESTART / number * gained:
-                    kind = ApgdRun if number % 2 else AnnealedRun
-                    restart = yield self.stage(kind, "restart", steps=_LONG_STEPS, loss="margin", rival=rival)
-                    best = max(best, float(restart.findings["best_loss"]))
+            yield from self._restarts(rival, best, gained)
+
+    def _restarts(self, rival: int, best: float, gained: float) -> Stages:
+        """Runs end on different peaks, and rounding takes a little off each, so a near miss is worth many."""
+        for number in range(1, _RESTARTS + 1):
+            if -best < _WORTH_A_RESTART / number * gained:
+                kind = ApgdRun if number % 2 else AnnealedRun
+                restart = yield self.stage(kind, "restart", steps=_LONG_STEPS, loss="margin", rival=rival)
+                best = max(best, float(restart.findings["best_loss"]))
 
     def _distrusting_gradients(self, goal: Goal, clean: float, best: float) -> Stages:
         """Runs AutoAttack, with its whole random search before its targeted runs, since that needs no gradient."""
         for stage in (self.stage(ApgdRun, "apgd-ce", steps=_LONG_STEPS), square_stage(self, SQUARE_QUERIES)):
             best = max(best, float((yield stage).findings["best_margin"]))
         if not -_FLAT * clean < best - clean <= -best / _WORTH_EVERYTHING:
-            yield from self._autoattack.targeted_runs(goal)
+            reached = yield from self._autoattack.targeted_runs(goal)
+            rival = max(reached, key=reached.__getitem__)
+            yield from self._restarts(rival, reached[rival], reached[rival] - clean)
 
     def _run(self, name: str, steps: int, loss: str = "margin", **settings: object) -> Stage:
         return self.stage(AnnealedRun, name, None, steps=steps, loss=loss, **settings)
@@ -127,6 +132,5 @@ class Cascade(GradientEnsemble):
 
     @property
     def query_bound(self) -> int:
-        # The runs toward rivals, with all their restarts, are fewer.
-        everything = AutoAttack().query_bound + _SHORT_STEPS + 1 + _PROBE_QUERIES
+        everything = _SHORT_STEPS + 1 + _PROBE_QUERIES + AutoAttack().query_bound + _RESTARTS * (_LONG_STEPS + 1)
         return min(self.max_queries or everything, everything)
