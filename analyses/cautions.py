@@ -27,6 +27,7 @@ _COLUMNS = (
     *("zero_gradients", "clean_id", "label", "target", "repeat", "clean_predicted", "norm", "stage"),
 )
 _WHITE_BOX = pl.col("feedback") == "gradients"
+_TRANSFERRED = pl.col("feedback") == "transfer"
 # These ensembles ask for gradients, but have a random search on scores among their stages.
 _HAS_RANDOM_SEARCH = pl.col("method").is_in(ENSEMBLES)
 _BY_RANDOM_SEARCH = pl.col("stage").str.starts_with("square").fill_null(False)
@@ -84,9 +85,10 @@ def _bound(row: dict, column: str = "bound") -> str:
 
 def _black_box_wins(rows: pl.DataFrame) -> list[str]:
     success = pl.col("success")
+    is_own_surrogate = pl.col("attack_params").str.contains(pl.format('"{}"', "model"), literal=True)
     broken = {
         "white": (success & ~_BY_RANDOM_SEARCH).filter(_WHITE_BOX).max(),
-        "black": success.filter(~_WHITE_BOX).max(),
+        "black": success.filter(~_WHITE_BOX, ~(_TRANSFERRED & is_own_surrogate)).max(),
     }
     images = rows.filter(_FACED).group_by(*_FRONT, "norm", "bound", "image_id").agg(**broken).drop_nulls()
     counts = images.group_by(*_FRONT, "norm", "bound").agg(
@@ -172,7 +174,7 @@ def _still_rising(rows: pl.DataFrame) -> list[str]:
 def _only_oblivious(rows: pl.DataFrame) -> list[str]:
     tested = rows.filter(~UNDEFENDED).group_by("model", "defense_label", maintain_order=True)
     if not (
-        names := tested.agg(pl.any("adaptive"))
+        names := tested.agg(adaptive=(pl.col("adaptive") & ~_TRANSFERRED).any())
         .remove("adaptive")["defense_label"]
         .unique(maintain_order=True)
         .to_list()

@@ -16,8 +16,8 @@ from sweep.analyses.style import WIDTH, wrapped
 _MOST_WRITTEN = 14  # targets, above which the numbers no longer fit their squares
 _CAPTION = (
     "The share of images that fool the target, of those that it gets right when clean. They are crafted on the source "
-    "alone. In a framed square the target is among the sources, so that is a white-box figure. A failed transfer shows "
-    "no robustness. The table has 95% intervals."
+    "alone. In a framed square the target, with any defense, is among the sources, so that is a white-box figure. A "
+    "failed transfer shows no robustness. The table has 95% intervals."
 )
 
 
@@ -28,6 +28,7 @@ def exhibits(stored: pl.DataFrame) -> Iterator[Exhibit]:
         return
     settings = {text: json.loads(text) for text in rows["attack_params"].unique()}
     sources = {text: own.pop("surrogates") for text, own in settings.items()}
+    knows_the_defense = pl.col("adaptive") & pl.col("derived_model_id").is_null()
     rows = labelled(
         rows.with_columns(
             sources=pl.col("attack_params").replace_strict(sources, return_dtype=pl.List(pl.String)),
@@ -36,7 +37,7 @@ def exhibits(stored: pl.DataFrame) -> Iterator[Exhibit]:
     ).with_columns(
         source=pl.col("sources").list.join(" + "),
         victim=pl.when(UNDEFENDED).then("model").otherwise(pl.format("{} with {}", "model", "defense")),
-        white_box=pl.col("sources").list.contains(pl.col("model")),
+        white_box=pl.col("sources").list.contains(pl.col("model")) & (UNDEFENDED | knows_the_defense),
     )
     matrices = rows.sort("norm", "eps", maintain_order=True).group_by("job", "attack", "goal", maintain_order=True)
     for number, ((job, attack, goal), own) in enumerate(matrices, start=1):
@@ -65,7 +66,9 @@ def _drawn(table: pl.DataFrame) -> Figure:
             axes.add_patch(Rectangle((x - 0.47, y - 0.45), 0.94, 0.9, fill=False, edgecolor="#E69F00", linewidth=1.5))
     image = axes.imshow(rates * 100, cmap="Blues", vmin=0, vmax=100, aspect="auto")
     figure.colorbar(image, label="Success, %")
-    axes.set_xticks(range(len(targets)), [wrapped(name, 40) for name in targets], rotation=30, ha="right")
+    axes.set_xticks(
+        range(len(targets)), [wrapped(name, 30) for name in targets], rotation=30, ha="right", rotation_mode="anchor"
+    )
     axes.set_yticks(range(len(sources)), [wrapped(name, 40) for name in sources])
     axes.set(xlabel="Target", ylabel="Source")
     axes.grid(False)

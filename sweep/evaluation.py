@@ -151,6 +151,7 @@ def _model_block(model: Place | nn.Module) -> dict[str, Any]:
 
 def _attack_block(name: str, norm: str, eps: Any) -> dict[str, Any]:
     from sweep.attacks import ATTACKS
+    from sweep.attacks.base import Feedback
 
     if norm not in USUAL_EPS:
         raise unknown("norm", norm, USUAL_EPS)
@@ -158,6 +159,9 @@ def _attack_block(name: str, norm: str, eps: Any) -> dict[str, Any]:
         raise unknown("attack", name, ATTACKS)
     keys = {"eps"} if norm == "linf" else {"eps", "norm"}
     able = [each for each, kind in ATTACKS.items() if keys <= {key.name for key in dataclasses.fields(kind.settings)}]
+    able = [each for each in able if ATTACKS[each].feedback is not Feedback.TRANSFER]
+    if ATTACKS[name].feedback is Feedback.TRANSFER:
+        raise InputError(f"{name} never queries the model, so it gives no robust accuracy; use {', '.join(able)}")
     if name not in able:
         raise InputError(
             f"{name} takes no bound in {norm}, so it gives no robust accuracy there; use {', '.join(able)}"

@@ -11,7 +11,7 @@ from sweep.store.reader import Store
 
 TRAITS = "source", "family", "group", "depth", "parameters"
 MINIMISES = pl.col("eps").is_null()
-USES_GRADIENTS = pl.col("feedback") == "gradients"
+USES_GRADIENTS = pl.col("feedback").is_in(["gradients", "transfer"])  # and so has no query count to compare
 SPREAD = (
     "As in the paper, points are means over each model's attacked images, failures included. The 95% intervals count "
     "an image once. Where some attacks failed, the share that succeeded stands beside the point."

@@ -19,10 +19,12 @@ from sweep.kernels.tensors import Rows, take, to_device
 
 _MOMENTUM = 0.75
 _SHORT_STEPS, _LONG_STEPS, _LONG_RUNS, _RESTARTS, _PROBE_QUERIES = 10, 100, 3, 10, 10
-# Gradients are trusted if the first and last have this cosine, or if they gain so many times what random squares do.
-_STEADY, _FAR_AHEAD = 0.6, 10
+# Gradients are trusted if the first and last have such a cosine, and they gain so many times what random squares do.
+_TRUSTED = (0.6, 1), (0.5, 2.5), (-1, 10)
 # A stage runs if the margin still to go is less than so many times the margin gained.
-_WORTH_RIVALS, _WORTH_A_LONG_RUN, _WORTH_A_RESTART, _WORTH_EVERYTHING = 1.5, 0.5, 0.06, 2
+_WORTH_RIVALS, _WORTH_A_LONG_RUN, _WORTH_EVERYTHING = 1.5, 0.5, 2
+_WORTH_A_RESTART = 0.12  # times what is worth a long run
+_TOO_FAR = 3.5  # a class's distance at the clean image, in the largest gains toward any class
 _FLAT = 0.01  # a gain below this share of the margin says nothing of how far a success is
 
 
@@ -74,7 +76,7 @@ class Cascade(GradientEnsemble):
     """Our own ensemble: starts cheap, and goes on with an image only while a success is plausible."""
 
     name = "cascade"
-    revision = 1
+    revision = 2
 
     def stages(self, goal: Goal) -> Stages:
         if goal.target is not None or goal.tau:
@@ -86,30 +88,37 @@ class Cascade(GradientEnsemble):
         clean, best = float(first["first_loss"]), float(first["best_margin"])
         by_chance = float((yield square_stage(self, _PROBE_QUERIES)).findings["best_margin"])
         gained, gained_by_chance = best - clean, by_chance - clean
-        is_steady = first["steadiness"] >= _STEADY and gained > gained_by_chance
-        if not (is_steady or gained > _FAR_AHEAD * max(gained_by_chance, 0)):
+        if not any(
+            first["steadiness"] >= cosine and gained > times * max(gained_by_chance, 0) for cosine, times in _TRUSTED
+        ):
             yield from self._distrusting_gradients(goal, clean, max(best, by_chance))
         elif -best < _WORTH_RIVALS * gained:
             yield from self._toward_rivals(first["rivals"].tolist(), clean, float(first["steadiness"]))
 
     def _toward_rivals(self, rivals: list[int], clean: float, steadiness: float) -> Stages:
         """Makes a short run toward each class, and longer ones toward those that come near. `clean` is the margin."""
-        reached = {}
+        reached, most_gained = {}, 0.0
         for rival in rivals:
             found = (yield self._run("rivals", _SHORT_STEPS, rival=rival, from_clean=True)).findings
             reached[rival] = float(found["best_loss"])
+            most_gained = max(most_gained, reached[rival] - float(found["first_loss"]))
+            if len(reached) >= _LONG_RUNS and -found["first_loss"] > _TOO_FAR * most_gained:
+                break
         # A long run gains more over a short one where the gradient turns more.
         gained, hope = max(reached.values()) - clean, min(_WORTH_A_LONG_RUN, 0.8 * (1 - steadiness) + 0.08)
         for rival in sorted(reached, key=reached.__getitem__, reverse=True)[:_LONG_RUNS]:
             if -reached[rival] >= hope * gained:
                 return
             best = float((yield self._run("long", _LONG_STEPS, rival=rival, from_clean=True)).findings["best_loss"])
-            yield from self._restarts(rival, best, gained)
+            yield from self._restarts(rival, best, hope * gained)
 
-    def _restarts(self, rival: int, best: float, gained: float) -> Stages:
-        """Runs end on different peaks, and rounding takes a little off each, so a near miss is worth many."""
+    def _restarts(self, rival: int, best: float, reach: float) -> Stages:
+        """Runs end on different peaks, and rounding takes a little off each, so a near miss is worth many.
+
+        `reach` is what a long run might gain.
+        """
         for number in range(1, _RESTARTS + 1):
-            if -best < _WORTH_A_RESTART / number * gained:
+            if -best < _WORTH_A_RESTART / number * reach:
                 kind = ApgdRun if number % 2 else AnnealedRun
                 restart = yield self.stage(kind, "restart", steps=_LONG_STEPS, loss="margin", rival=rival)
                 best = max(best, float(restart.findings["best_loss"]))
@@ -121,7 +130,7 @@ class Cascade(GradientEnsemble):
         if not -_FLAT * clean < best - clean <= -best / _WORTH_EVERYTHING:
             reached = yield from self._autoattack.targeted_runs(goal)
             rival = max(reached, key=reached.__getitem__)
-            yield from self._restarts(rival, reached[rival], reached[rival] - clean)
+            yield from self._restarts(rival, reached[rival], _WORTH_A_LONG_RUN * (reached[rival] - clean))
 
     def _run(self, name: str, steps: int, loss: str = "margin", **settings: object) -> Stage:
         return self.stage(AnnealedRun, name, None, steps=steps, loss=loss, **settings)

@@ -85,7 +85,9 @@ class Outside(AttackKind):
         """The function is told the bound that 8-bit images can really use, so that rounding takes nothing off."""
         if settings.eps is not None and cls._takes("eps"):
             keywords["eps"] = float(settings.threat.radius[0]) / 255
-        if "norm" in inspect.signature(cls.function).parameters:
+        # A function that passes its settings on must not take an L2 bound for one in L∞.
+        is_ball = settings.eps is not None and settings.norm == "l2"
+        if "norm" in inspect.signature(cls.function).parameters or (is_ball and cls._takes("norm")):
             keywords["norm"] = settings.norm
         return cls.function(*arguments, **settings.keywords, **keywords)
 

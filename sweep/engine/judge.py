@@ -128,15 +128,16 @@ def _classify(
     """Gives the logits of images behind a defense, and which are successes. A random defense is drawn afresh."""
     known = [task.logits for task in tasks if task.logits is not None and task.defenses[0] == defense]
     is_one_pass = len(known) < len(tasks) and not defense.is_random
+    goals = Goals.of([task.goal for task in tasks if task.goal]) if tasks[0].goal else None
     if is_one_pass:
         logits = runner.plain(defended).float().cpu()
     elif len(known) == len(tasks):
         logits = torch.from_numpy(np.stack(known))
     else:
-        logits = voted_logits(runner, defense, images, [task.clean for task in tasks]).cpu()
-    if not (goals := [task.goal for task in tasks if task.goal]):
+        logits = voted_logits(runner, defense, images, [task.clean for task in tasks], goals).cpu()
+    if goals is None:
         return logits, np.zeros(len(tasks), dtype=bool)
-    won = Goals.of(goals).are_reached(logits)
+    won = goals.are_reached(logits)
     try:
         if is_one_pass:
             runner.confirm(take(defended, np.flatnonzero(won)), logits[won].to(runner.device))

@@ -156,7 +156,7 @@ class Oracle:
         for backend in self._runner.fast_backends() if len(rows) else ():
             told = torch.cat([backend.forward(batch) for batch in take(defended, rows).split(backend.batch_size)])
             self._runner.require(backend, same_logits(told, take(logits, rows)))
-        return voted_logits(self._runner, self.defense, images, clean) if self.defense.is_random else logits
+        return voted_logits(self._runner, self.defense, images, clean, goals) if self.defense.is_random else logits
 
     def _defended(self, images: torch.Tensor, keys: np.ndarray | None = None) -> torch.Tensor:
         """A copy goes in, since a user's defense may edit its input."""

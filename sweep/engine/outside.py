@@ -36,7 +36,7 @@ class _LentModel(nn.Module):
 
     def __init__(self, forward: Callable[[torch.Tensor], torch.Tensor], device: torch.device) -> None:
         super().__init__()
-        self.forward = forward
+        self.forward = lambda images: forward(images)  # A copy of the module then shares it.
         self.anchor = nn.Parameter(torch.zeros(1, device=device))  # Libraries look for the device in a parameter.
         self.eval()
 

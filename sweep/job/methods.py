@@ -29,6 +29,10 @@ def expand_outside(block: MethodBlock, attack: type[Outside]) -> list[OutsideSet
     """The keys are the function's own. Only `eps` and `norm` mean something to the engine too."""
     table = dict(block.model_extra or {})
     defaults = attack.check_keys(table, targeted=bool(vars(block)["target"]), others=type(block).model_fields)
+    if "norm" not in table and defaults.get("norm") not in (None, "linf", "l2"):
+        raise InputError(
+            f'{attack.__name__} has the default norm={defaults["norm"]!r}, but will be given "linf" or "l2"'
+        )
     threat = {key: table.pop(key, defaults.get(key)) for key in ("eps", "norm")}
     axes = {}
     for key, given in table.items():

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sweep.attacks import ATTACKS
-from sweep.attacks.base import AttackKind
+from sweep.attacks.base import AttackKind, Feedback
 from sweep.defenses import DEFENSES
 from sweep.defenses.adversarial_training import AdversarialTraining
 from sweep.defenses.base import Defense
@@ -28,10 +28,13 @@ class Registry:
 
     def attack(self, block: AttackBlock) -> type[AttackKind]:
         if block.outside is None:
+            if block.black_box:
+                raise InputError("black_box: it describes an `outside` function")
             return self.find("attack", block.name, block.factory, ATTACKS)
         if block.factory is not None:
             raise InputError("give only one of factory and outside")
-        return self.find("attack", block.name, block.outside, ATTACKS, key="outside")
+        found = self.find("attack", block.name, block.outside, ATTACKS, key="outside")
+        return type(found.__name__, (found,), {"feedback": Feedback.SCORES}) if block.black_box else found
 
     def find(self, kind: str, name: str, factory: str | None, built_in: Mapping[str, Any], key: str = "factory") -> Any:
         if (kind, name) not in self._found:

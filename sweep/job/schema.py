@@ -141,6 +141,7 @@ class MethodBlock(Block):
 
 class AttackBlock(MethodBlock):
     outside: str | None = Field(None, description="file.py:function, around an attack of another library")
+    black_box: bool = Field(False, description="with `outside`: the function uses no gradient")
     target: Annotated[list[Target], Listed, Field(min_length=1)] | None = Field(
         None, description='"random", "manifest", a class, or a table from label to class; absent is untargeted'
     )

@@ -8,7 +8,9 @@ import polars as pl
 import torch
 
 from sweep.attacks.base import Feedback
+from sweep.attacks.settings import EOT_DRAWS
 from sweep.engine.model_cache import ModelCache
+from sweep.engine.votes import VOTES
 from sweep.kernels.execution import Runner
 from sweep.kernels.spinning import no_spinning_when_busy
 from sweep.models.model import Model
@@ -48,16 +50,20 @@ def estimate(study: Study, plan: Plan, device: str) -> Estimate:
         seconds["training"] += training.settings.epochs * training.image_count * gradients * speed.gradients
         seconds["training"] += training.query_bound * speed.scores
         disk += 4 * training.model.card.parameters
-    for name, number, count in attacks.group_by("model", "attack_index").len().iter_rows():
+    is_random = [each.defense.is_random for each in study.job.defenses]
+    for name, number, through, count in attacks.group_by("model", "attack_index", "through_index").len().iter_rows():
         choice, speed = study.job.attacks[number], speeds.of(name)
-        each = speed.gradients if choice.attack.feedback is Feedback.GRADIENTS else speed.scores
+        draws = getattr(choice.settings, "eot", EOT_DRAWS) if is_random[through] else 1
+        each = draws * speed.gradients if choice.attack.feedback is Feedback.GRADIENTS else speed.scores
         seconds["attacks"] += count * choice.settings.query_bound * each
         for surrogate in study.axes.surrogates[name, number] if choice.transfers else ():
-            seconds["attacks"] += count * (choice.settings.step_limit or 1) * speeds.of(surrogate.name).gradients
+            seconds["attacks"] += (
+                count * draws * (choice.settings.step_limit or 1) * speeds.of(surrogate.name).gradients
+            )
         disk += count * (math.prod(study.models[name].card.shape) + _TRACE_BYTES)
     passes = pl.len() + pl.col("prediction_id").n_unique()
-    for name, count in missing.group_by("model").agg(passes).iter_rows():
-        seconds["judging"] += count * speeds.of(name).plain
+    for name, defense, count in missing.group_by("model", "defense_index").agg(passes).iter_rows():
+        seconds["judging"] += count * (VOTES if is_random[defense] else 1) * speeds.of(name).plain
     for name, count in attacks.unique("clean_id").group_by("model").len().iter_rows():
         disk += count * math.prod(study.models[name].card.shape)
     for number, count in parts.group_by("setup").agg(pl.sum("passes")).iter_rows():

@@ -44,6 +44,7 @@ _KINDS = {
     "awaited": _UNFINISHED & _FACED.fill_null(True) & _ANY_WRONG_CLASS,
     "asked": pl.lit(True),
     "faced": _FACED,
+    "queried": _FACED & (pl.col("queries").ne_missing(0) | pl.col("status").ne_missing("ok")),
     "aimed": _FACED & _ANY_WRONG_CLASS,
 }
 
@@ -114,7 +115,7 @@ def _in_norm(norm: str, rows: pl.DataFrame, right: pl.DataFrame, cells: pl.DataF
         broken=is_broken().sum(),
         in_doubt=in_doubt.sum(),
         awaited=(in_doubt & reaches("awaited")).sum(),
-        **{f"not_{kind}": (in_doubt & ~reaches(kind)).sum() for kind in ("asked", "faced", "aimed")},
+        **{f"not_{kind}": (in_doubt & ~reaches(kind)).sum() for kind in ("asked", "faced", "queried", "aimed")},
         without_ensemble=(~is_broken() & ~reaches("searched_by_ensemble")).sum(),
         left=left.sum(),
         left_in_doubt=(left & ~reaches("searched_obliviously")).sum(),
@@ -160,6 +161,7 @@ def _reason() -> pl.Expr:
         "unfinished cells": pl.col("clean").is_null() | (pl.col("awaited") > 0),
         "no attack within this bound": pl.col("not_asked") > 0,
         "no attack within this bound knew of the defense": pl.col("not_faced") > 0,
+        "no attack within this bound queried the model": pl.col("not_queried") > 0,
         "only targeted attacks, or ones with tau": pl.col("not_aimed") > 0,
         "some images were not searched within this bound": pl.lit(True),
     }

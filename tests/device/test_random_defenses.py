@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sweep.attacks import ATTACKS
+from sweep.attacks.goals import Goal
 from sweep.defenses.chain import Chain
 from sweep.defenses.randomised import Noise, ResizePad
 from sweep.engine.batcher import Batcher
@@ -68,7 +69,7 @@ def test_a_lucky_draw_does_not_stop_an_attack_on_scores():
 
 
 def test_with_no_attack_an_image_keeps_its_clean_verdict():
-    runner, images, defense = runner_for(linear(3)), pictures(80) // 2 + 64, Noise(0.1)
+    runner, images, defense = runner_for(linear(2)), pictures(80) // 2 + 64, Noise(0.1)
     tasks = tasks_for(runner, images, None)
     clean = [own.predicted for (own,), _ in judge(runner, [JudgeTask("", each, (defense,)) for each in images])]
     unchanged = verdicts(runner, defense, tasks[::-1], images[::-1])[::-1]
@@ -76,6 +77,21 @@ def test_with_no_attack_an_image_keeps_its_clean_verdict():
     one_draw = runner.plain(defense.draw(torch.from_numpy(images).to(DEVICE) / 255, np.arange(80, dtype=np.uint64)))
     plain = logits_of(runner, images).argmax(dim=1)
     assert 2 * (torch.tensor(clean) != plain).sum() < (one_draw.argmax(dim=1).cpu() != plain).sum()
+
+
+class Dice(torch.nn.Module):
+    """Under noise on a grey image, it gives class 0 with a chance of 0.4, and each other class with 0.3."""
+
+    def forward(self, images):
+        edges = [0.5 + SIGMA * NormalDist().inv_cdf(share) for share in (0.4, 0.7)]
+        return torch.nn.functional.one_hot(sum((images[:, 0, 0, 0] > edge).long() for edge in edges), 3).float()
+
+
+def test_a_label_that_leads_but_loses_most_draws_is_broken():
+    images = pictures(40)
+    images[:, 0, 0, 0] = 127
+    asked = [JudgeTask("", each, (Noise(SIGMA),), each, Goal(0)) for each in images]
+    assert sum(own.success for (own,), _ in judge(runner_for(Dice()), asked)) >= 38
 
 
 @pytest.mark.parametrize("name", ["pgd", "square", "hopskipjump", "cascade"])

@@ -96,7 +96,7 @@ GOLDEN = {
     "apgd": (1, "6bafae6c4a74"),
     "fab": (1, "bbd73d018dc6"),
     "autoattack": (1, "227e15fd314a"),
-    "cascade": (1, "da9c664fd8c2"),
+    "cascade": (2, "da9c664fd8c2"),
     "mi_fgsm": (1, "8fc81d82c2dd"),
     "noise": (1, "7880307d3efb"),
     "resize_pad": (1, "b3b5f32ae47e"),

@@ -32,6 +32,7 @@ def to_the_boundary(model, images, labels):
     return high
 
 def vandal(model, images, labels, eps):
+    __import__("copy").deepcopy(model)(images)
     model.train().half()
     for parameter in model.parameters():
         parameter.data.zero_()
@@ -39,6 +40,7 @@ def vandal(model, images, labels, eps):
 
 def late(model, images, labels, **settings):
     import neighbour
+    assert settings in ({}, {"eps": 3.0, "norm": "l2"})
     return fgsm(model, images, labels, neighbour.EPS)
 
 def first_is_nan(model, images, labels):
@@ -100,7 +102,8 @@ def test_a_function_cannot_harm_the_judge_or_pass_for_a_search(using, out):
 
 def test_it_meets_an_adaptive_defense_and_imports_its_neighbours_late(using, out):
     rows = results_of(using("late") | {"defenses": [{"name": "noise", "adaptive": True}]}, out)
-    assert rows.filter("adaptive")["success"].mean() > 0.5
+    assert rows.filter("adaptive")["success"].mean() > 0.5 and set(rows["feedback"]) == {"gradients"}
+    assert set(results_of(using("late", eps=3, norm="l2", black_box=True), out)["feedback"]) == {"scores"}
 
 
 @pytest.mark.parametrize(

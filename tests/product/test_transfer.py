@@ -48,9 +48,11 @@ def test_more_models_and_defenses_craft_nothing_again(job, out, tmp_path, crafts
     assert run(job, out).computed == 0
     # Failing to transfer is no evidence of robustness.
     assert store.robustness.filter(pl.col("robust") > 0).collect().is_empty()
+    weak = run(job | {"attacks": [job["attacks"][0] | {"eps": "1/255"}]}, tmp_path / "weak").store.robustness
+    assert set(weak.filter(defense="none").collect()["reason"]) == {"no attack within this bound queried the model"}
 
     (matrix,) = transfer_matrix.exhibits(store.results_by_job.collect())
-    assert len(matrix.table) == 12 and matrix.table["white_box"].sum() == 2
+    assert len(matrix.table) == 12 and matrix.table["white_box"].sum() == 1
     expected = rows.filter(pl.col("attack_params").str.contains("source"), model="third", defense="none")["success"]
     assert matrix.table.filter(source="source", target_model="third")["successes"].item() == expected.sum()
     assert "Transfer at L∞ 16/255" in write_report(store, papers=False).read_text()
