@@ -1,4 +1,7 @@
-"""Each part of AutoAttack is as strong as the original's, on an adversarially trained network."""
+"""Our ensembles and their parts are as strong as the original AutoAttack, on real networks."""
+
+import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -27,3 +30,30 @@ def test_the_parts_leave_no_more_survivors_than_the_originals(data, norm, eps):
         clean, left = (int((network(each).argmax(dim=1).numpy() == labels).sum()) for each in (pixels, adversarial))
         ours = len(survivors_of(name, runner, images, labels, eps=eps, norm=norm, **settings))
         assert ours <= left + slack and ours < clean, name
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "resnet4b linf 2/255 1000",
+        *(
+            pytest.param(name, marks=pytest.mark.strength)
+            for name in (
+                "resnet4b linf 4/255 1000",
+                "resnet4b l2 0.5 1000",
+                "resnet20 linf 1/255 200",
+                "trades linf 76/255 500",
+            )
+        ),
+    ],
+)
+def test_the_cascade_breaks_what_the_original_did(data, name):
+    """The fixture has the original's survivors, from `python -m benchmarks ensembles`."""
+    from benchmarks.ensembles import survivors_of
+    from benchmarks.references import Case, images_of, network_of
+
+    theirs = json.loads((Path(__file__).parents[1] / "fixtures/autoattack-survivors.json").read_text())[name]
+    case = Case(*name.split()[:3], int(name.split()[3]))
+    images, labels = images_of(case.model, case.count)
+    runner, broken = runner_for(network_of(case.model), images.shape[1:], fast=True), set(range(case.count)) - {*theirs}
+    assert len(survivors_of("cascade", runner, images, labels, broken, eps=case.eps, norm=case.norm)) <= 1
