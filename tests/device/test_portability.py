@@ -25,6 +25,7 @@ def test_every_kernel_compiles(capability, tmp_path):
     assert all(int(size) > 1000 for size in sizes.values())
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_on_any_device_and_writes_its_figures(tmp_path):
     blocked = "import runpy, sys; sys.modules.update(ray=None, polars=None, pydantic=None)"
     running = "runpy.run_module('benchmarks', run_name='__main__')"

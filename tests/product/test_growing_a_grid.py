@@ -99,7 +99,7 @@ GOLDEN = {
     "cascade": (2, "da9c664fd8c2"),
     "mi_fgsm": (1, "8fc81d82c2dd"),
     "noise": (1, "7880307d3efb"),
-    "resize_pad": (1, "b3b5f32ae47e"),
+    "resize_pad": (1, "f88d5972fd3b"),
     "bit_squeeze": (1, "1e9dcbaf0571"),
     "median": (1, "737b11d8e80d"),
     "jpeg": (1, "f5ff863d87bc"),

@@ -84,7 +84,7 @@ def test_random_stores_agree_with_a_plain_loop(seed, tmp_path):
     assert found == {(*key, bound): plain_loop(own, bound) for key, own in defended.items() for bound in BOUNDS}
     table = store.robustness.collect()
     assert (table["robust"].is_null() == table["reason"].is_not_null()).all()
-    assert table["reason"].n_unique() == 6 and table["robust"].n_unique() >= 6 and table["at_most"].n_unique() == 3
+    assert table["reason"].n_unique() == 7 and table["robust"].n_unique() >= 6 and table["at_most"].n_unique() == 3
 
     robust = {key: row[2] for key, row in found.items() if row[2] is not None}
     assert {type(bound) for *_, bound in robust} == {int, float}

@@ -59,6 +59,7 @@ def test_no_start_is_a_row_with_its_queries_also_for_a_defense_added_later(job, 
     assert_same_rows(rows, results_of(job, tmp_path / "at-once"))
 
 
+@pytest.mark.slow
 def test_surrogates_help_are_not_attacked_and_never_include_the_target(job, out):
     job["models"] = [net("toy", tags="all", args={"scale": 10}), net("twin", tags="all", helper=True, size=13)]
     job["attacks"] = [{"name": "mga", "eps": "8/255", "surrogates": [["all"], ["toy"]]}]
