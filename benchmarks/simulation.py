@@ -111,7 +111,7 @@ class SimulatedPool(Pool):
             self.ended.append(start + reply.seconds)
         for key in shortest_first:
             self._left[key] -= each
-        reply.rounds = 100
+        reply.rounds, reply.queries = 100, len(reply.done)
         self.work.append((start, reply.seconds))
 
 

@@ -14,6 +14,7 @@ from sweep.kernels.folding import folded
 from sweep.kernels.hazards import has_forward_hooks
 
 _LAYOUT = torch.channels_last
+_LEAST_WORK = 2**19  # input values times output channels
 
 
 def with_frozen_convolutions(network: nn.Module) -> nn.Module:
@@ -40,6 +41,9 @@ class _Frozen(nn.Module):
             self.kernel_back = swapped.flip(2, 3).contiguous(memory_format=_LAYOUT)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
+        # The last cells of a small model come one at a time, and then a call of oneDNN costs more than it saves.
+        if features.numel() * self.plain.out_channels <= _LEAST_WORK:
+            return self.plain(features)
         return _Convolution.apply(features, self)
 
 

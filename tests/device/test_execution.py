@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 import torchvision
@@ -79,11 +81,12 @@ def test_folding_removes_batch_norm_and_leaves_the_original_alone():
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@given(*[st.integers(1, 3)] * 4, st.integers(0, 3), st.sampled_from([1, 2, 4]))
-def test_a_frozen_convolution_has_torchs_gradient(height, width, stride, dilation, padding, groups):
-    network = nn.Sequential(nn.Conv2d(4, 8, (height, width), stride, padding, dilation, groups)).requires_grad_(False)
-    images = torch.rand(2, 4, 9, 10, requires_grad=True)
-    outputs = network(images), with_frozen_convolutions(network)(images)
+@given(*[st.integers(1, 3)] * 4, st.integers(0, 3), st.sampled_from([(1, 1), (3, 1), (4, 1), (4, 2), (4, 4)]))
+def test_a_frozen_convolution_has_torchs_gradient(height, width, stride, dilation, padding, channels):
+    layer = nn.Conv2d(channels[0], 8, (height, width), stride, padding, dilation, groups=channels[1])
+    network, images = nn.Sequential(layer).requires_grad_(False), torch.rand(2, channels[0], 9, 10, requires_grad=True)
+    with mock.patch("sweep.kernels.frozen_convolution._LEAST_WORK", 0):
+        outputs = network(images), with_frozen_convolutions(network)(images)
     torch.testing.assert_close(*outputs)
     torch.testing.assert_close(
         *(torch.autograd.grad(each.square().sum(), images) for each in outputs), atol=1e-4, rtol=0

@@ -167,9 +167,8 @@ def test_no_chance_flip_is_a_success_and_none_ends_a_search(name, seed):
         return
     kept = [(task, run) for task, run in zip(tasks, runs, strict=True) if not isinstance(run, Failure)]
     claimed = [bool(run.trace[-1, 2]) for _, run in kept]
-    assert all(
-        won or not claim for won, claim in zip(succeeded(steady, *zip(*kept, strict=True)), claimed, strict=True)
-    )
+    verdicts = succeeded(steady, *zip(*kept, strict=True)) if kept else []  # Every cell may have met a flip.
+    assert all(won or not claim for won, claim in zip(verdicts, claimed, strict=True))
 
 
 def precision_settings():
