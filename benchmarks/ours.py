@@ -67,6 +67,8 @@ def run_job(job: Mapping[str, Any], *, from_python: bool = False) -> Sweep:
         )
         tables = pl.collect_all([store.results, store.traces, parts, store.learning_curves, store.accuracy])
     stages = {stage: float(text) for stage, text in re.findall(r": (\w+) took ([\d.]+) s", log.replace(",", ""))}
+    # A transfer attack makes no query, so its stage is not timed. Its workers' own time stands in.
+    stages.setdefault("attacking", tables[0].unique("attack_id")["seconds"].sum() / psutil.cpu_count(logical=False))
     return Sweep(*tables, seconds, stages, largest)
 
 
