@@ -42,7 +42,10 @@ class Disagreement(Exception):
 
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
+    """Gives torch so many threads for a while. Every batch of gradients comes here, usually with nothing to change."""
+    if (before := torch.get_num_threads()) == count:
+        yield
+        return
     torch.set_num_threads(count)
     try:
         yield
@@ -88,7 +91,7 @@ class Runner:
         return torch.cat([self.differentiable(batch) for batch in images.split(self.plain_batch_size)])
 
     def differentiable(self, images: torch.Tensor) -> torch.Tensor:
-        """Gives the same in one batch, with autograd. A copy goes in, since a module may edit its input."""
+        """Gives the plain module's logits with autograd. A copy goes in, since a module may edit its input."""
         return self.network(images.clone())
 
     def confirm(self, images: torch.Tensor, logits: torch.Tensor) -> None:

@@ -113,9 +113,9 @@ class Cascade(GradientEnsemble):
             yield from self._restarts(rival, best, hope * gained)
 
     def _restarts(self, rival: int, best: float, reach: float) -> Stages:
-        """Runs end on different peaks, and rounding takes a little off each, so a near miss is worth many.
+        """Tries a near miss again from random starts, since runs end on different peaks.
 
-        `reach` is what a long run might gain.
+        `best` is the highest margin so far, and `reach` is what a long run might gain.
         """
         for number in range(1, _RESTARTS + 1):
             if -best < _WORTH_A_RESTART / number * reach:
@@ -127,7 +127,8 @@ class Cascade(GradientEnsemble):
         """Runs AutoAttack, with its whole random search before its targeted runs, since that needs no gradient."""
         for stage in (self.stage(ApgdRun, "apgd-ce", steps=_LONG_STEPS), square_stage(self, SQUARE_QUERIES)):
             best = max(best, float((yield stage).findings["best_margin"]))
-        if not -_FLAT * clean < best - clean <= -best / _WORTH_EVERYTHING:
+        gained = best - clean
+        if gained <= -_FLAT * clean or -best < _WORTH_EVERYTHING * gained:
             reached = yield from self._autoattack.targeted_runs(goal)
             rival = max(reached, key=reached.__getitem__)
             yield from self._restarts(rival, reached[rival], _WORTH_A_LONG_RUN * (reached[rival] - clean))
