@@ -1,91 +1,110 @@
-"""The ways to run a network faster than its own module does, and the batch size at which each is fastest."""
+"""The forms in which a network can run faster than its own module does. `choosing.py` picks among them."""
 
-import math
-import time
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from sweep.kernels.cuda_graphs import GraphedForward
+from sweep.kernels.cuda_graphs import GraphedForward, GraphedGradient
 from sweep.kernels.folding import folded
-from sweep.kernels.frozen_convolution import with_frozen_convolutions
-from sweep.kernels.memory import is_out_of_memory
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
-Builders = dict[str, Callable[[], Forward]]  # by name, the fastest first; each raises if it cannot take the network
+Objective = Callable[[torch.Tensor, slice], torch.Tensor]  # from the logits of those rows of a batch, to a value each
+Use = Literal["scores", "gradients"]
 
-PLAIN = "torch"
-# On a CPU a tie goes to the larger batch, which also spreads the cost of the calls around it.
-_WORTHWHILE_GAIN = {"cpu": 0.95, "cuda": 1.03}
-_TUNING_SECONDS = 0.03
-_LONG_BATCH_SECONDS = 0.4  # a larger batch has nothing left to spread
+PLAIN, OPENVINO = "torch", "openvino"
+FLOAT32, AUTO = "float32", "auto"
 
 
 @dataclass(frozen=True)
 class Backend:
-    """One way to run a network, with its best batch size."""
+    """One form of a network in one precision, with what is known of its speed and its error."""
 
     name: str
+    precision: str
     forward: Forward
-    batch_size: int
-    seconds_per_image: float
+    batch_size: int = 1
+    seconds_per_image: float = 1.0
+    error: float = 0.0  # in reduced precision: an image's largest error in a logit, typically, in `logit_margin`s
 
-    @property
-    def torch_threads(self) -> int:
-        """Beside ONNX Runtime, torch gets one: its idle threads would spin, and its sums would depend on them."""
-        return 1 if self.name == "onnxruntime" else torch.get_num_threads()
-
-
-def score_builders(network: nn.Module, sample: torch.Tensor, exported: Path | None) -> Builders:
-    """Lists the back ends that give logits alone. `exported` is where an ONNX graph may be kept."""
-    builders: Builders = {}
-    if sample.is_cuda:
-        builders["cuda-graph-folded"] = lambda: GraphedForward(folded(network))
-        builders["cuda-graph"] = partial(GraphedForward, network)
-    else:
-        from sweep.kernels.onnx_backend import onnx_forward
-
-        builders["onnxruntime"] = partial(onnx_forward, network, sample[:2], exported)
-    return builders | {"torch-folded": partial(folded, network)}
+    def differentiate(self, images: torch.Tensor, objective: Objective) -> tuple[torch.Tensor, torch.Tensor]:
+        """Gives logits, and each image's gradient of the objective."""
+        if hasattr(self.forward, "differentiate"):
+            return self.forward.differentiate(images, objective)
+        with torch.enable_grad():
+            images = images.detach().requires_grad_()
+            logits = self.forward(images)
+            if not logits.requires_grad:
+                return logits, torch.zeros_like(images)
+            return logits.detach(), torch.autograd.grad(objective(logits, slice(None)).sum(), images)[0]
 
 
-def gradient_builders(network: nn.Module, sample: torch.Tensor) -> Builders:
-    """Lists the back ends that autograd can differentiate."""
-    builders: Builders = {}
-    if not sample.is_cuda and torch.backends.mkldnn.is_available():
-        builders["onednn-folded"] = partial(with_frozen_convolutions, network)
-    return builders | {"torch-folded": partial(folded, network)}
+class Forms:
+    """Builds the forms of one network. `exported` is where its ONNX graph may be kept."""
+
+    def __init__(self, network: nn.Module, plain: Forward, example: torch.Tensor, exported: Path | None) -> None:
+        self._network, self._plain, self._example, self._exported = network, plain, example, exported
+        self._threads, self._is_on_gpu = torch.get_num_threads(), example.is_cuda
+        self._built: dict[tuple[str, str, bool], Forward] = {}
+        self._folded = functools.cache(partial(folded, network))
+
+    def names(self, precision: str) -> list[str]:
+        """Lists the fast forms, the likeliest to win first."""
+        if self._is_on_gpu:
+            return ["cuda-graph-folded", "cuda-graph-channels-first", "cuda-graph", "torch-folded"]
+        has_openvino = self._example.device.type == "cpu" and precision in (FLOAT32, *self.native_precisions())
+        return [*[OPENVINO] * has_openvino, "torch-folded", "torch-channels-first"]
+
+    def native_precisions(self) -> list[str]:
+        """Lists the reduced precisions that the device computes in, and does not merely emulate."""
+        if self._is_on_gpu:
+            return [*["bfloat16"] * torch.cuda.is_bf16_supported(including_emulation=False), "float16"]
+        if self._example.device.type != "cpu":
+            return []
+        from sweep.kernels.openvino_backend import native_precisions
+
+        return native_precisions()
+
+    def get(self, name: str, precision: str, use: Use) -> Forward:
+        """Gives a form. It raises, now or when it is called, if it cannot take the network."""
+        key = name, precision, use == "gradients" and name.startswith("cuda-graph")
+        if key not in self._built:
+            self._built[key] = self._build(*key)
+        return self._built[key]
+
+    def keep_only(self, backends: list[Backend]) -> None:
+        """Lets the other forms go, with their memory."""
+        kept = [each.forward for each in backends]
+        self._built = {key: form for key, form in self._built.items() if any(form is each for each in kept)}
+        self._folded.cache_clear()
+
+    def _build(self, name: str, precision: str, graphs_gradient: bool) -> Forward:
+        if name == OPENVINO:
+            from sweep.kernels.openvino_backend import OpenVinoNetwork
+
+            return OpenVinoNetwork(self._graph, precision, self._threads)
+        forward = self._plain if name == PLAIN else self._network
+        if name.endswith(("folded", "channels-first")):
+            forward = self._folded(channels_last=name.endswith("folded"))
+        if precision != FLOAT32:
+            forward = partial(_in_precision, forward, getattr(torch, precision))
+        if name.startswith("cuda-graph"):
+            return GraphedGradient(forward) if graphs_gradient else GraphedForward(forward)
+        return forward
+
+    @functools.cached_property
+    def _graph(self) -> Callable[[], Any]:
+        from sweep.kernels.openvino_backend import exported
+
+        return functools.cache(partial(exported, self._network, self._example, self._exported))
 
 
-def tuned(name: str, forward: Forward, timed: Forward, image: torch.Tensor, largest_batch: int) -> Backend:
-    """Times `timed` on copies of an image, and doubles the batch until two doublings in a row gain nothing."""
-    best, size = Backend(name, forward, 1, _seconds_per_image(timed, image, 1)), 2
-    while size <= min(largest_batch, 4 * best.batch_size, 2 * _LONG_BATCH_SECONDS / best.seconds_per_image):
-        try:
-            seconds = _seconds_per_image(timed, image, size)
-        except Exception as error:
-            if is_out_of_memory(error):
-                break
-            raise
-        if seconds * _WORTHWHILE_GAIN[image.device.type] < best.seconds_per_image:
-            best = Backend(name, forward, size, min(seconds, best.seconds_per_image))
-        size *= 2
-    return best
-
-
-def _seconds_per_image(forward: Forward, image: torch.Tensor, size: int) -> float:
-    images = image.repeat(size, 1, 1, 1)
-    # On a CPU this thread's own time is taken, or other programs' work would make a large batch look slow.
-    clock = time.perf_counter if image.is_cuda else time.thread_time
-    times: list[float] = []
-    warm_at = math.inf
-    while len(times) < 2 or time.perf_counter() < warm_at + _TUNING_SECONDS:
-        start = clock()
-        forward(images).cpu()
-        times.append(clock() - start)
-        warm_at = min(warm_at, time.perf_counter())
-    return max(min(times), 1e-6) / size
+def _in_precision(forward: Forward, kind: torch.dtype, images: torch.Tensor) -> torch.Tensor:
+    # A CUDA graph must not capture weights from autocast's cache, which is emptied on leaving.
+    with torch.autocast(images.device.type, kind, cache_enabled=False):
+        return forward(images).float()

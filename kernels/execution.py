@@ -1,33 +1,30 @@
 """The one seam through which models run: the plain module, and fast back ends for as long as they agree with it."""
 
-import io
 import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
-from dataclasses import replace
-from functools import cached_property
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from sweep.kernels.backends import PLAIN, Backend, Builders, Forward, gradient_builders, score_builders, tuned
-from sweep.kernels.errors import CannotRun
+from sweep.kernels.backends import AUTO, FLOAT32, OPENVINO, PLAIN, Backend, Forms, Objective, Use
+from sweep.kernels.choosing import Chooser
+from sweep.kernels.errors import CannotRun, first_line
 from sweep.kernels.hazards import find_hazards, is_library_code
-from sweep.kernels.margins import same_gradients, same_logits
+from sweep.kernels.margins import same_gradients, same_logits, sign_agreement
 from sweep.kernels.memory import is_out_of_memory
 
-PRECISION = "float32"
 _MAX_BATCH = {"cpu": 64, "cuda": 4096}
-# A gradient on the CPU costs milliseconds before its first image, which a very small model needs more images to hide.
-_MAX_GRADIENT_BATCH, _BRIEF_SECONDS = 256, 0.08
 _MAX_BATCH_VALUES = {"cpu": 2**21, "cuda": 2**25}
 _CHECKING_SHARE = 0.01  # of the time goes to comparing real queries with the plain module
 _CLOSELY_WATCHED = 32  # images of a user's own network that are checked whatever it costs
 _MOST_REPEATS = 8
+# Reduced precision is given up when a real query is this much worse than the made-up images that it was chosen on.
+_TOLERATED_ERRORS, _LEAST_AGREEMENT = 10, 0.4
 _RANDOM = (
     "the model answers the same image differently in eval mode; look for dropout or noise in forward(), and move any "
     "that is meant to defend it into a random defense"
@@ -54,34 +51,35 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 class Runner:
-    """A model that is loaded on a worker. Its back ends are built, checked and tuned when they are first needed."""
+    """A model that is loaded on a worker. Its back ends are chosen and built when they are first needed."""
 
     def __init__(
         self, network: nn.Module, example: torch.Tensor, fast: bool = True, exported: Path | None = None
     ) -> None:
         """`example` is one [0, 1] image, on the device to run on. `exported` is where its ONNX graph may be kept."""
-        self.device, self.shape = example.device, example.shape
+        self.device, self.shape, self._example = example.device, example.shape, example
         self.network = network.to(self.device).eval().requires_grad_(False)
-        noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0)).to(self.device)
-        # The first is for gradients, and has noise because rounding decides a smooth image's ties in max pooling.
-        self._sample = torch.stack([(example + (noise - 0.5) / 8).clamp(0, 1), example, noise])
         # The libraries' own layers draw no random numbers in eval mode, and treat each image by itself.
         self._is_own_code = not is_library_code(self.network)
         self._hazards = find_hazards(self.network, example, try_batches=self._is_own_code)
         self._alone = self._hazards.uses_batch_mates
-        self._fast, self._exported = fast, exported
+        self._fast, self._exported, self._threads = fast, exported, torch.get_num_threads()
         self.has_fallen_back = self._is_random = False
+        self._may_reduce = True
         self._next_check, self._queries_checked, self._verdicts_repeated = 0.0, 0, 0
-        self._checked: set[str] = set()  # of "scores" and "gradients"
+        self._checked: set[tuple[Any, ...]] = set()
         self.limit_memory(1.0)
 
     def limit_memory(self, share: float) -> None:
         """Keeps batches and attacks' state to a share of their usual size. Back ends are let go, with their buffers."""
-        usual = min(_MAX_BATCH[self.device.type], _MAX_BATCH_VALUES[self.device.type] // self.shape.numel())
+        kind = "cpu" if self.device.type == "cpu" else "cuda"
+        usual = min(_MAX_BATCH[kind], _MAX_BATCH_VALUES[kind] // self.shape.numel())
         self.memory_share, self.largest_batch = share, 1 if self._alone else max(1, int(usual * share))
         self.plain_batch_size = max(1, self.largest_batch // 3)
-        for name in ("scores", "gradients"):
-            vars(self).pop(name, None)
+        self.backends: dict[tuple[Use, str], Backend | None] = {}  # by use, and by the precision that was asked for
+        with torch_threads(self._threads):
+            self._forms = Forms(self.network, self.differentiable, self._example.repeat(2, 1, 1, 1), self._exported)
+            self._chooser = Chooser(self._forms, self._example, self.largest_batch, self._exported)
 
     @torch.no_grad()
     def plain(self, images: torch.Tensor) -> torch.Tensor:
@@ -115,141 +113,119 @@ class Runner:
             self._alone = True
             self._fall_back("an image got another answer in another batch, so each image now runs alone")
 
-    @cached_property
+    @property
     def scores(self) -> Backend:
-        """The back end that `score` uses."""
-        builders = score_builders(self.network, self._sample, self._exported) if self._can_trace else {}
-        expected = self.plain(self._sample) if builders else self._sample
+        """The back end for logits alone, in float32."""
+        return self.backend("scores")
 
-        def agrees(forward: Forward, count: int) -> bool:
-            return same_logits(forward(self._sample[:count].clone()), expected[:count])
-
-        name, forward = self._first_faithful(builders, agrees)
-        return tuned(name, forward, forward, self._sample[0], self.largest_batch)
-
-    @cached_property
+    @property
     def gradients(self) -> Backend:
-        """The back end that `input_gradient` uses."""
-        if self._hazards.hides_gradient:
-            raise CannotRun(
-                "the model gives no gradient for its input, as when it is quantised or calls detach() or no_grad(); "
-                "use a black-box attack such as square"
-            )
-        can_trace = self._can_trace and not self._hazards.own_backward
-        builders = gradient_builders(self.network, self._sample) if can_trace else {}
-        # Real images follow, so one plain gradient is enough here.
-        expected = self._plain_gradient(self._sample[:1], _first_logit) if builders else (self._sample, self._sample)
+        """The back end for input gradients, in float32."""
+        return self.backend("gradients")
 
-        def agrees(forward: Forward, count: int) -> bool:
-            logits, gradient = _differentiate(forward, self._sample[:count], _first_logit)
-            return same_logits(logits[:1], expected[0]) and same_gradients(gradient[:1], expected[1])
+    def backend(self, use: Use, precision: str = FLOAT32) -> Backend:
+        """Gives a back end. With "auto" it is a reduced one where that is clearly faster and near enough."""
+        if (use, precision) not in self.backends:
+            if use == "gradients" and self._hazards.hides_gradient:
+                raise CannotRun(
+                    "the model gives no gradient for its input, as when it is quantised or calls detach() or "
+                    "no_grad(); use a black-box attack such as square"
+                )
+            is_hidden = self._hazards.branches or (use == "gradients" and self._hazards.own_backward)
+            may_trace = self._fast and not is_hidden and (self._may_reduce if precision == AUTO else True)
+            with torch_threads(self._threads):
+                chosen = self._chooser.backend(use, precision, may_trace=may_trace)
+            self.backends[use, precision] = chosen
+            self._forms.keep_only([each for each in self.backends.values() if each])
+        return self.backends[use, precision] or self.backend(use)
 
-        name, forward = self._first_faithful(builders, agrees)
-
-        def timed(images: torch.Tensor) -> torch.Tensor:
-            return _differentiate(forward, images, _first_logit)[0]
-
-        backend = tuned(name, forward, timed, self._sample[0], self.largest_batch)
-        if self.device.type == "cpu" and backend.batch_size > 1 and self.largest_batch == _MAX_BATCH["cpu"]:
-            brief = min(
-                _MAX_GRADIENT_BATCH,
-                _MAX_BATCH_VALUES["cpu"] // self.shape.numel(),
-                _BRIEF_SECONDS / backend.seconds_per_image,
-            )
-            return replace(backend, batch_size=max(backend.batch_size, 2 ** int(math.log2(max(1, brief)))))
-        return backend
+    def threads_for(self, backend: Backend) -> int:
+        """Beside OpenVINO, torch gets one: its idle threads would spin, and its sums would depend on them."""
+        return 1 if backend.name == OPENVINO else self._threads
 
     def check_next_query(self) -> None:
         """Has the next batch of each back end compared with the plain module, whatever that costs."""
         self._checked.clear()
 
-    def score(self, images: torch.Tensor) -> torch.Tensor:
-        """Gives logits from the fastest back end. Now and then, some are compared with `plain`."""
-        backend = self.scores
+    def score(self, images: torch.Tensor, precision: str = FLOAT32) -> torch.Tensor:
+        """Gives logits from a fast back end. Now and then, some are compared with `plain`."""
+        backend = self.backend("scores", precision)
         logits = self._guarded(backend, backend.forward, images)
         if rows := self._rows_to_check(backend, len(images), "scores"):
             with self._checking():
-                self.require(backend, same_logits(logits[rows], self.plain(images[rows])))
+                self.require_logits(backend, logits[rows], self.plain(images[rows]))
         return logits
 
-    def input_gradient(self, images: torch.Tensor, objective: Forward) -> tuple[torch.Tensor, torch.Tensor]:
-        """Gives logits, and each image's gradient of `objective(logits)`. They are checked as `score`'s are."""
-        backend = self.gradients
-        logits, gradient = self._guarded(backend, _differentiate, backend.forward, images, objective)
+    def input_gradient(
+        self, images: torch.Tensor, objective: Objective, precision: str = FLOAT32
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Gives logits, and each image's gradient of the objective. They are checked as `score`'s are."""
+        backend = self.backend("gradients", precision)
+        logits, gradient = self._guarded(backend, backend.differentiate, images, objective)
         if rows := self._rows_to_check(backend, len(images), "gradients"):
 
-            def of_rows(own: torch.Tensor) -> torch.Tensor:
-                return objective(logits.index_put((torch.tensor(rows, device=self.device),), own))
+            def of_rows(own: torch.Tensor, _: slice) -> torch.Tensor:
+                # At the back end's logits, since reduced ones may have another class in second place.
+                return objective(own - own.detach() + logits[rows], rows)
 
             with self._checking():
-                expected, slopes = self._plain_gradient(images[rows], of_rows)
-                self.require(backend, same_logits(logits[rows], expected) and same_gradients(gradient[rows], slopes))
+                expected, slopes = Backend(PLAIN, FLOAT32, self.differentiable).differentiate(images[rows], of_rows)
+                self.require_logits(backend, logits[rows], expected)
+                if backend.precision == FLOAT32:
+                    self.require(backend, same_gradients(gradient[rows], slopes))
+                else:
+                    self.require(backend, not sign_agreement(gradient[rows], slopes).mean() < _LEAST_AGREEMENT)
         return logits, gradient
 
-    def fast_backends(self) -> list[Backend]:
-        """Lists those that have been built."""
-        built = [vars(self)[name] for name in ("scores", "gradients") if name in vars(self)]
-        return [backend for backend in built if backend.name != PLAIN]
+    def require_logits(self, backend: Backend, logits: torch.Tensor, expected: torch.Tensor) -> None:
+        """Falls back unless a back end's logits are the plain module's, within what its precision explains."""
+        self.require(backend, same_logits(logits, expected, _TOLERATED_ERRORS * backend.error))
 
     def require(self, backend: Backend, agrees: bool) -> None:
-        """Falls back unless the back end agreed with the plain module."""
-        if not agrees:
-            self._fall_back(f"{backend.name} is no longer used: it disagreed with the plain model")
+        """Falls back unless the back end agreed with the plain module. A precision that the job names is obeyed."""
+        if not agrees and self._is_optional(backend):
+            self._give_up(backend, "it disagreed with the plain model")
 
-    def _fall_back(self, reason: str) -> None:
-        """Gives up every fast back end, and raises Disagreement."""
+    def _is_optional(self, backend: Backend) -> bool:
+        if backend.precision == FLOAT32:
+            return backend.name != PLAIN
+        return any(each is backend for (_, asked), each in self.backends.items() if asked == AUTO)
+
+    def _give_up(self, backend: Backend, reason: str) -> None:
+        if backend.precision == FLOAT32:
+            self._fall_back(f"{backend.name} is no longer used: {reason}")
+        self._fall_back(f"{backend.precision} is no longer used: {reason}", only_reduced=True)
+
+    def _fall_back(self, reason: str, *, only_reduced: bool = False) -> None:
+        """Gives up every fast back end, or those in reduced precision, and raises Disagreement."""
         log.warning("%s", reason)
-        self.has_fallen_back = True
+        self.has_fallen_back, self._may_reduce, self._fast = True, False, self._fast and only_reduced
+        self._chooser.forget()
         self.limit_memory(self.memory_share)
         raise Disagreement(reason)
-
-    @property
-    def _can_trace(self) -> bool:
-        return self._fast and not (self.has_fallen_back or self._hazards.branches)
-
-    def _first_faithful(self, builders: Builders, agrees: Callable[[Forward, int], bool]) -> tuple[str, Forward]:
-        reasons: list[str] = []
-        chosen: tuple[str, Forward] = PLAIN, self.differentiable
-        for name, build in builders.items():
-            try:
-                # torch.fx prints a traceback of its own for an error inside a graph.
-                with redirect_stderr(io.StringIO()):
-                    forward = build()
-                    # Two batch sizes, neither the one traced, expose a graph that fixed its batch.
-                    if all(agrees(forward, count) for count in {1, min(3, self.largest_batch)}):
-                        chosen = name, forward
-                        break
-                reasons.append(f"{name} disagrees with the plain model")
-            except Exception as error:  # Exporters and tracers raise whatever the user's module does.
-                if is_out_of_memory(error):
-                    raise
-                reasons.append(f"{name} cannot run it ({_first_line(error)})")
-        if reasons:
-            log.warning("%s, so %s is used", reasons[0], chosen[0])
-        return chosen
-
-    def _plain_gradient(self, images: torch.Tensor, objective: Forward) -> tuple[torch.Tensor, torch.Tensor]:
-        return _differentiate(self.differentiable, images, objective)
 
     def _guarded(self, backend: Backend, function: Callable[..., Any], *arguments: Any) -> Any:
         """An error in a fast back end need not be the model's."""
         try:
-            return function(*arguments)
+            with torch_threads(self.threads_for(backend)):
+                return function(*arguments)
         except Exception as error:
-            if backend.name == PLAIN or is_out_of_memory(error):
+            if is_out_of_memory(error) or not self._is_optional(backend):
                 raise
-            self._fall_back(f"{backend.name} is no longer used: {_first_line(error)}")
+            self._give_up(backend, first_line(error))
 
-    def _rows_to_check(self, backend: Backend, count: int, use: str) -> list[int]:
+    def _rows_to_check(self, backend: Backend, count: int, use: Use) -> slice | None:
         """Gives the rows of a batch that are to be compared with the plain module now, which is usually none."""
         is_early = self._is_own_code and self._queries_checked < _CLOSELY_WATCHED
-        if backend.name == PLAIN or not (
-            use not in self._checked or is_early or time.perf_counter() > self._next_check
-        ):
-            return []
-        rows = list(range(min(count, _MOST_REPEATS))) if is_early else [self._queries_checked % count]
-        self._queries_checked += len(rows)
-        self._checked.add(use)
+        # Batches of another size may run as another graph.
+        graph = use, backend.precision, (count - 1).bit_length() // 2
+        is_due = graph not in self._checked or is_early or time.perf_counter() > self._next_check
+        if not is_due or not self._is_optional(backend):
+            return None
+        first = 0 if is_early else self._queries_checked % count
+        rows = slice(first, min(count, first + (_MOST_REPEATS if is_early else 1)))
+        self._queries_checked += rows.stop - rows.start
+        self._checked.add(graph)
         return rows
 
     @contextmanager
@@ -258,20 +234,3 @@ class Runner:
         start = time.perf_counter()
         yield
         self._next_check = start + (time.perf_counter() - start) / _CHECKING_SHARE
-
-
-@torch.enable_grad()
-def _differentiate(forward: Forward, images: torch.Tensor, objective: Forward) -> tuple[torch.Tensor, torch.Tensor]:
-    images = images.detach().requires_grad_()
-    logits = forward(images)
-    if not logits.requires_grad:
-        return logits, torch.zeros_like(images)
-    return logits.detach(), torch.autograd.grad(objective(logits).sum(), images)[0]
-
-
-def _first_logit(logits: torch.Tensor) -> torch.Tensor:
-    return logits[:, 0]
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:160] or type(error).__name__

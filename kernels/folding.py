@@ -1,4 +1,4 @@
-"""A frozen copy of a network that runs faster in torch: batch norm folded away, and channels-last."""
+"""A frozen copy of a network that runs faster in torch: batch norm folded away, and usually channels-last."""
 
 import copy
 from collections import Counter
@@ -24,7 +24,7 @@ class _Tracer(fx.Tracer):
         return isinstance(module, nn.Conv2d | nn.BatchNorm2d) or super().is_leaf_module(module, name)
 
 
-def folded(network: nn.Module) -> nn.Module:
+def folded(network: nn.Module, *, channels_last: bool = True) -> nn.Module:
     """Raises where torch.fx cannot trace the network."""
     network = copy.deepcopy(network)
     traced = fx.GraphModule(network, _Tracer().trace(network))
@@ -52,4 +52,4 @@ def folded(network: nn.Module) -> nn.Module:
             # timm's batch norm carries the activation that follows it.
             traced.set_submodule(node.target, getattr(norm, "act", nn.Identity()))
     traced.recompile()
-    return ChannelsLast(traced).eval().requires_grad_(False)
+    return (ChannelsLast(traced) if channels_last else traced).eval().requires_grad_(False)

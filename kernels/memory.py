@@ -13,7 +13,7 @@ _WORDS = re.compile(
             r"_ALLOC(ATION)?_FAILED",  # cuBLAS, cuDNN, cuFFT, cuRAND, cuSOLVER and cuSPARSE
             r"(cuda|hip)Error(MemoryAllocation|OutOfMemory)",
             r"unable to find (an engine|a valid cuDNN algorithm)",  # no convolution's workspace fits
-            r"(can't|cannot|failed to) allocate memory|not enough memory|bad[ _]alloc",  # the CPU, and ONNX Runtime
+            r"(can't|cannot|failed to) allocate memory|not enough memory|bad[ _]alloc",  # the CPU, and OpenVINO
         ]
     ),
     re.IGNORECASE,

@@ -34,6 +34,14 @@ def view_rows(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
     return tensor[first : first + len(rows)] if (steps == 1).all() else take(tensor, rows)
 
 
+def as_input(levels: torch.Tensor) -> torch.Tensor:
+    """Gives 8-bit images as floats in [0, 1]. On the CPU, NumPy does it in one pass over memory."""
+    if levels.device.type == "cpu":
+        return torch.from_numpy(np.divide(levels.numpy(), np.float32(255), dtype=np.float32))
+    # Given a plain number, a GPU multiplies by its reciprocal, which is not exact.
+    return levels / levels.new_full((), 255, dtype=torch.float32)
+
+
 def per_image(tensor: torch.Tensor, values: np.ndarray) -> torch.Tensor:
     """Gives one float for each image, on the device and shaped to broadcast over a batch."""
     return to_device(tensor, values.astype(np.float32).reshape(-1, 1, 1, 1))

@@ -91,7 +91,9 @@ class Answers(Rows):
     grad_linf: np.ndarray | None = None
 
 
+_NO_BAR = -np.inf
 _ASK_DEFAULTS = {"of_surrogates": False, "without_gradient": False, "loss": log_odds, "rival": NO_RIVAL}
+_ASK_DEFAULTS |= {"least_score": _NO_BAR, "least_margin": _NO_BAR}
 
 
 @dataclass(frozen=True)
@@ -106,11 +108,18 @@ class Ask:
     without_gradient: Any = False  # a white-box attack wants only its scores, which are far cheaper
     loss: Any = log_odds
     rival: Any = NO_RIVAL  # the class that the loss compares with
+    # Below either of these, an image is of no use. The engine may then turn it down cheaply, with the worst answer.
+    least_score: Any = _NO_BAR
+    least_margin: Any = _NO_BAR
 
     def each(self, name: str) -> np.ndarray:
-        """Gives one of those four with a value for each image."""
+        """Gives one of those with a value for each image."""
         value = getattr(self, name)
         return value if isinstance(value, np.ndarray) else np.array([value]).repeat(len(self.owner))
+
+    @property
+    def has_bars(self) -> bool:
+        return self.least_score is not _NO_BAR or self.least_margin is not _NO_BAR
 
     @classmethod
     def join(cls, *asks: "Ask") -> "Ask":
@@ -149,6 +158,7 @@ class AttackKind:
     asks_8_bit_images: ClassVar[bool] = True  # if not, an image counts as a success only once it is rounded
     leaves_the_ball: ClassVar[bool] = False  # it asks about images outside its bound, which are no successes
     takes_a_start: ClassVar[bool] = False
+    needs_float32: ClassVar[bool] = False  # it works at the boundary, where reduced precision would decide too much
 
     @classmethod
     def for_settings(cls, settings: Any) -> type["AttackKind"]:

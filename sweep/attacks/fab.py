@@ -39,7 +39,7 @@ class FabRun(Attack[RunSettings, FabState]):
 
     settings = RunSettings
     feedback = Feedback.GRADIENTS
-    asks_8_bit_images, takes_a_start, leaves_the_ball = False, True, True
+    asks_8_bit_images, takes_a_start, leaves_the_ball, needs_float32 = False, True, True, True
 
     def start(self, cells: Cells, settings: Sequence[RunSettings]) -> FabState:
         return FabState(
@@ -115,7 +115,7 @@ class Fab(GradientEnsemble):
 
     name = "fab"
     revision = 1
-    leaves_the_ball = True
+    leaves_the_ball = needs_float32 = True
 
     steps: int = setting(100, "gradient steps toward each class", low=1, high=10**6)
     targets: int = setting(

@@ -26,6 +26,20 @@ class Goal:
 
 
 @dataclass
+class Assessment(Rows):
+    """How near each image's logits come to its goal."""
+
+    score: np.ndarray  # the log-odds of the goal, or NaN if a logit is not finite
+    margin: np.ndarray  # the best wrong logit's lead if any wrong class will do, and else the score
+    past_goal: np.ndarray  # by how much the goal is safely met; negative if it is not
+    unit: np.ndarray  # its `logit_margin`
+
+    @property
+    def met(self) -> np.ndarray:
+        return self.past_goal > 0
+
+
+@dataclass
 class Goals(Rows):
     """The goals of a batch of images."""
 
@@ -43,20 +57,16 @@ class Goals(Rows):
             rival=np.full(len(goals), NO_RIVAL),
         )
 
-    def assess(self, logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Gives each image's log-odds (NaN if a logit is not finite), its margin, and whether it meets the goal.
-
-        Where the goal asks for more than any wrong class, the margin is the log-odds too.
-        """
+    def assess(self, logits: torch.Tensor) -> Assessment:
         # In float64, so that a float32 score does not depend on its place in the batch.
         logits = logits.double()
         found = torch.stack([log_odds(logits, self), _lead(logits, self)[0], logit_margin(logits)])
         score, lead, safety = found.cpu().numpy()
         with np.errstate(invalid="ignore"):
-            met = np.minimum(lead, score - self.least_odds) > safety
+            past_goal = np.minimum(lead, score - self.least_odds) - safety
         score = np.where(np.isfinite(safety), score, np.nan).astype(np.float32)
         any_wrong_class = ~self.targeted & np.isinf(self.least_odds)
-        return score, np.where(any_wrong_class, lead.astype(np.float32), score), met
+        return Assessment(score, np.where(any_wrong_class, lead.astype(np.float32), score), past_goal, safety)
 
     def are_reached(self, logits: torch.Tensor) -> np.ndarray:
         """Gives the verdict on each image. A tie is no success.

@@ -92,7 +92,7 @@ class Simba(FloatAttack[SimbaSettings, SimbaState]):
         def candidates(rows: np.ndarray) -> torch.Tensor:
             return _with_planes(take(images, rows), np.arange(len(rows)), channel[rows], take(planes, rows))
 
-        return Ask(everyone, candidates, (channel, planes))
+        return Ask(everyone, candidates, (channel, planes), least_score=state.score)
 
     def tell(self, cells: Cells, state: SimbaState, ask: Ask, answers: Answers) -> np.ndarray:
         assert answers.score is not None

@@ -15,7 +15,7 @@ import torch
 from sweep.attacks.base import Answers, Ask, Attack, AttackKind, Cells, Feedback
 from sweep.attacks.settings import BlackBoxSettings, NormSettings
 from sweep.attacks.square_l2 import SquareL2, square_sides
-from sweep.kernels.tensors import Rows, take, to_device, view_rows
+from sweep.kernels.tensors import Rows, as_input, take, to_device, view_rows
 from sweep.settings import setting
 
 
@@ -81,7 +81,8 @@ class Square(Attack[SquareSettings, SquareState]):
         # The first round scores the stripes.
         after = torch.where(to_device(after, cells.rounds > 0).view(-1, 1, 1), after, before)
         candidates = state.pixels.flatten(2).scatter(2, window, after).view_as(state.pixels)
-        return Ask(np.arange(len(cells)), lambda rows: view_rows(candidates, rows).float().div_(255), memo=candidates)
+        everyone = np.arange(len(cells))
+        return Ask(everyone, lambda rows: as_input(view_rows(candidates, rows)), candidates, least_margin=state.margin)
 
     def tell(self, cells: Cells, state: SquareState, ask: Ask, answers: Answers) -> np.ndarray:
         assert answers.margin is not None

@@ -80,6 +80,7 @@ class SquareL2(Attack[Any, SquareL2State]):
             np.arange(len(cells)),
             lambda rows: (view_rows(proposed, rows) + view_rows(cells.clean, rows)).div_(255).clamp_(0, 1),
             proposed,
+            least_margin=state.margin,
         )
 
     def tell(self, cells: Cells, state: SquareL2State, ask: Ask, answers: Answers) -> np.ndarray:

@@ -12,7 +12,7 @@ from sweep.models.trained import untrained
 from sweep.planning.study import Study
 from sweep.versions import version_of
 
-_PACKAGES = ("advsweep", "torch", "torchvision", "timm", "onnxruntime", "ray", "numpy", "pillow", "polars")
+_PACKAGES = ("advsweep", "torch", "torchvision", "timm", "openvino", "ray", "numpy", "pillow", "polars")
 
 
 def model_row(block: ModelBlock, model: Model) -> dict[str, Any]:

@@ -13,16 +13,16 @@ from sweep.attacks.goals import Goal
 from sweep.defenses.base import Defense
 from sweep.driver.progress import Progress
 from sweep.engine.messages import Failure, Measured, Outcome
-from sweep.kernels.execution import PRECISION
 from sweep.models.model import Model
 from sweep.planning.predictions import PredictionRequest, Predictions
+from sweep.store.reduced import IDS, reduced_id
 from sweep.store.stored_images import image_ids
 from sweep.store.tables import CELL, pack_image
 from sweep.store.writer import Writer
 
 Row = dict[str, Any]
 # The columns that come from an attack's run. The rows that judge its image under several defenses share them.
-RUN_COLUMNS = ("stop_reason", "stage", "queries", "steps", "seconds", "backend", "device", "zero_gradients")
+RUN_COLUMNS = "stop_reason", "stage", "queries", "steps", "seconds", "backend", "precision", "device", "zero_gradients"
 _JUDGED = ("success", "predicted", "confidence", "p_label", "p_target", "defended_noise_rate")
 _PREDICTED = ("predicted", "confidence", "top5", "repeatable")
 _IN_ERRORS = ("task_id", "model", "image", "attack", "defense")
@@ -44,6 +44,15 @@ class GridCell(NamedTuple):
     image_index: int
     start_index: int | None
     draw_seed: int
+    precision_asked: str
+
+    def as_run_in(self, precision: str) -> "GridCell":
+        """Gives the cell with the ids that its rows get."""
+        if self.precision_asked != "auto" or precision == "float32":
+            return self
+        columns = zip(CELL, self.stored, strict=True)
+        stored = tuple(reduced_id(value) if name in IDS and value else value for name, value in columns)
+        return self._replace(stored=stored, task_id=reduced_id(self.task_id), attack_id=reduced_id(self.attack_id))
 
 
 @dataclass(frozen=True)
@@ -139,7 +148,7 @@ class Recorder:
             self.failed(cells, "judge" if stored_run else "attack", result.message)
             return
         rows: dict[str, list[Row]] = {"results": []}
-        facts = {"status": "ok", "precision": PRECISION, "device": result.device, **result.noise, **(stored_run or {})}
+        facts = {"status": "ok", "device": result.device, **result.noise, **(stored_run or {})}
         if taken is not None:
             facts["seconds"] = 0.0
             rows["adversarial_images"] = [{"attack_id": cells[0].attack_id, **pack_image(taken)}]
@@ -148,9 +157,10 @@ class Recorder:
             if run.stop_reason == "no_start":
                 self.not_attacked(cells, "no_start", {name: facts[name] for name in RUN_COLUMNS})
                 return
-            rows["adversarial_images"] = [{"attack_id": result.key, **pack_image(run.adversarial)}]
+            cells = [cell.as_run_in(run.precision) for cell in cells]
+            rows["adversarial_images"] = [{"attack_id": cells[0].attack_id, **pack_image(run.adversarial)}]
             rows["traces"] = [
-                {"attack_id": result.key, "queries": int(queries), "score": score, "met": bool(met)}
+                {"attack_id": cells[0].attack_id, "queries": int(queries), "score": score, "met": bool(met)}
                 | ({"l2": l2, "linf": linf} if linf else {})
                 for queries, score, met, l2, linf in run.trace.tolist()
             ]

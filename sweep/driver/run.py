@@ -120,6 +120,7 @@ def _run_stages(study: Study, writer: Writer, executor: Executor, progress: Prog
             'with fit = "crop" under [images], models of one size share one'
         )
     stages.attack(missing)
+    grid = grid.as_stored(layout)
     counts = cells, cells - len(missing), progress.done - cells + len(missing)
     stages.restore_clean_images(grid)
     keep_defended_examples(study, grid, writer)

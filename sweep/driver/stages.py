@@ -12,6 +12,7 @@ from sweep.planning.plan import crafted, unfinished
 from sweep.planning.predictions import PredictionRequest, check_accuracy
 from sweep.planning.selection import Selector
 from sweep.store.parts import scan
+from sweep.store.reduced import as_stored
 from sweep.store.stored_images import image_ids
 from sweep.store.writer import Writer
 
@@ -32,7 +33,7 @@ class Stages:
             if model.pending:
                 raise InputError(f"{axes.dataset.origin}: images.select needs {model.name}, and {model.pending}")
         # Planned first on what is known, which finds bad input and sizes the pool before any worker starts.
-        grid = plan_grid(axes, selector.select(predictions), predictions)
+        grid = plan_grid(axes, selector.select(predictions), predictions).as_stored(self._writer.layout)
         missing = unfinished(grid, self._writer.layout)
         self._executor.expect(missing["attack_id"].n_unique() * tasks_per_attack)
         if not grid.lacking:
@@ -41,7 +42,7 @@ class Stages:
             self.classify(grid.lacking)
             while (selection := selector.select(predictions)).lacking:
                 self.classify(selection.lacking)
-            grid = plan_grid(axes, selection, predictions)
+            grid = plan_grid(axes, selection, predictions).as_stored(self._writer.layout)
         return grid, unfinished(grid, self._writer.layout)
 
     def classify(self, requests: list[PredictionRequest]) -> None:
@@ -69,10 +70,10 @@ class Stages:
             follows = is_new & (pl.col("attack_id") != pl.first("attack_id").over("craft_id"))
             self._executor.run(stage, self._work.cell_queues(cells.remove(follows)))
             self._writer.flush()
-            left, stage = cells.filter(follows).drop("crafted_by"), "judging"
+            left, stage = as_stored(cells.filter(follows).drop("crafted_by"), self._writer.layout), "judging"
         self._writer.flush()
         if len(waiting := missing.filter(waits)):
-            self._executor.run("judging", self._work.judge_queues(waiting))
+            self._executor.run("judging", self._work.judge_queues(as_stored(waiting, self._writer.layout)))
             self._writer.flush()
 
     def restore_clean_images(self, grid: Grid) -> None:

@@ -67,7 +67,7 @@ class Work:
         # Interrupted attacks go first. The rows of an attack are together, with the undefended one in front.
         fresh = fresh.sort(~pl.col("attack_id").is_in(saved), "repeat", "image_index", "attack_id", "defense_index")
         fresh = fresh.with_columns(queried=pl.coalesce("derived_model_id", "model_id"))
-        lanes = fresh.partition_by("model", "queried", "attack", "surrogates", "through_index")
+        lanes = fresh.partition_by("model", "queried", "attack", "surrogates", "through_index", "precision_asked")
         attacks = map(self._attack_queue, lanes)
         # Cheap lanes go first, so that a long run has results to look at early.
         return sorted([*judging, *attacks], key=lambda queue: queue.query_bound / len(queue))
@@ -123,7 +123,8 @@ class Work:
         axes, first = self._axes, next(self.cells(frame.head(1)))
         surrogates = tuple(each.key(first.model) for each in axes.surrogates[first.model.name, first.attack_index])
         through = axes.defenses[frame["through_index"][0]].preprocessor
-        lane = Lane(first.model.key(), axes.attacks[first.attack_index].attack, surrogates, through)
+        attack = axes.attacks[first.attack_index].attack
+        lane = Lane(first.model.key(), attack, surrogates, through, first.precision_asked)
         tasks, count = self._attack_tasks(frame, surrogates), frame["attack_id"].n_unique()
         return Queue(lane, tasks, count, self._recorder.record, query_bound(axes, frame))
 

@@ -16,11 +16,12 @@ from sweep.engine.messages import NOT_FINITE, AttackRun, AttackTask, Failure
 from sweep.engine.oracle import Oracle
 from sweep.engine.running import Running
 from sweep.engine.stages import MERIT, StagedCell
+from sweep.kernels.backends import FLOAT32
 from sweep.kernels.execution import Disagreement, Runner, torch_threads
 
-# A round this long hides the cost of its own bookkeeping.
-_ROUND_SECONDS = 0.1
-_STATE_BYTES = {"cpu": 2**28, "cuda": 2**31}
+# A round this long hides the cost of its own bookkeeping, and a CPU's cache still holds its images.
+_ROUND_SECONDS = 0.04
+_STATE_BYTES = 2**28, 2**31  # on a CPU, and on a GPU
 _FIRST_PROBES = 100  # a shorter budget may end before a sound attack asks about its first iterate
 _OUTSIDE = "the attack asked about no image within its bound; cell.threat takes levels, from 0 to 255"
 
@@ -29,10 +30,15 @@ class Batcher:
     """Runs one attack on one model, for cells of any image, goal, settings and age."""
 
     def __init__(
-        self, kind: type[AttackKind], runner: Runner, surrogates: Sequence[Runner] = (), defense: Defense | None = None
+        self,
+        kind: type[AttackKind],
+        runner: Runner,
+        surrogates: Sequence[Runner] = (),
+        defense: Defense | None = None,
+        precision: str = FLOAT32,
     ) -> None:
         self.kind, self.runner = kind, runner
-        self.oracle = Oracle(runner, surrogates, defense or NoDefense(), kind.feedback)
+        self.oracle = Oracle(runner, surrogates, defense or NoDefense(), kind.feedback, precision)
         backend = self.oracle.backend
         batches = max(1, round(_ROUND_SECONDS / (backend.seconds_per_image * backend.batch_size)))
         self.capacity = math.ceil(batches * backend.batch_size / kind.width)
@@ -90,7 +96,7 @@ class Batcher:
     def _play_for(self, seconds: float) -> None:
         now = time.perf_counter()
         deadline = now + seconds
-        with torch_threads(self.oracle.backend.torch_threads):
+        with torch_threads(self.runner.threads_for(self.oracle.backend)):
             while len(self) and now < deadline:
                 self._round = self._round or self._play_round()
                 if next(self._round, "over") == "over":
@@ -102,12 +108,15 @@ class Batcher:
         """Plays one round of the fullest batch, and yields after each pass through the model."""
         # The first cell comes alone, since its size decides how many fit in memory.
         while self.waiting and len(self._admitted) < (self.capacity if self._batches else 1):
-            cell = StagedCell(self.kind, self.waiting.popleft(), has_fallen_back=self.oracle.has_fallen_back)
+            task, has_fallen_back = self.waiting.popleft(), self.oracle.has_fallen_back
+            cell = StagedCell(self.kind, task, self.oracle.precision, has_fallen_back=has_fallen_back)
             self._admitted[cell.task.key] = cell
             self._enter(cell)
         batch = max(self._batches.values(), key=len)
         running = batch.refilled(self.runner.device)
-        cost, ended = yield from running.play_round(batch.attack, self.oracle)
+        cost, ended, reduced = yield from running.play_round(batch.attack, self.oracle)
+        for key, row in batch.rows.items() if reduced else ():
+            self._admitted[key].precision = reduced.get(row, self._admitted[key].precision)
         self.rounds += 1
         if total := cost.sum():
             running.ledger.seconds += self._round_seconds * cost / total
@@ -119,7 +128,7 @@ class Batcher:
         if cell.kind not in self._batches:
             self._batches[cell.kind] = batch = _Batch(cell.kind)
             columns = Running.start(batch.attack, [cell.stage_task], [1], self.runner.device).leaves().values()
-            room = _STATE_BYTES[self.runner.device.type] * self.runner.memory_share
+            room = _STATE_BYTES[self.runner.device.type != "cpu"] * self.runner.memory_share
             self.capacity = min(self.capacity, max(1, int(room // sum(column.nbytes for column in columns))))
         self._batches[cell.kind].entering[cell.task.key] = cell
 
@@ -150,6 +159,8 @@ class Batcher:
                         self._enter(cell)
                         continue
                     ended = Ended(cell.task, whole, [])
+            if isinstance(ended.run, AttackRun):
+                ended.run = replace(ended.run, precision=cell.precision)
             self._ended.append(ended)
             del self._admitted[keys[row]]
 

@@ -63,6 +63,7 @@ def settle(ended: Sequence[Ended], oracle: Oracle, runner: Runner) -> list[tuple
             if not won and each.spares:
                 trying.append((each, each.spares.pop(0)))
             elif not won and each.run.trace[-1:, _MET].any() and not oracle.defense_is_random:
+                oracle.doubt_precision()
                 runner.run_images_alone()
                 results[each.task.key] = Failure(each.task.key, _DENIED)
     return [(each.task, results[each.task.key]) for each in ended]

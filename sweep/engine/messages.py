@@ -115,6 +115,7 @@ class AttackRun:
     zero_gradients: int | None = None
     stage: str | None = None  # of an ensemble: the one that succeeded
     logits: np.ndarray | None = None  # the plain model's, of the adversarial image behind the first defense
+    precision: str = "float32"  # the least that any answer to it was in
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,7 @@ class Lane:
     attack: type[AttackKind] | None = None
     surrogates: tuple[str, ...] = ()
     defense: Defense | None = None  # that an adaptive attack runs through
+    precision: str = "float32"  # that the job asks of the attack
 
     @property
     def models(self) -> tuple[str, ...]:

@@ -115,7 +115,7 @@ class OutsideBatcher:
 
         goals, queries = Goals.of([task.goal for task in tasks]), math.ceil(self._queries / len(tasks))
         logits = self.runner.plain(self.oracle.defense.apply((noise + clean) / 255))
-        score, has_moved = goals.assess(logits)[0], noise.flatten(1).any(dim=1).tolist()
+        score, has_moved = goals.assess(logits).score, noise.flatten(1).any(dim=1).tolist()
         ended = []
         for row, (task, image) in enumerate(zip(tasks, rounded(1), strict=True)):
             trace = np.array([[queries, score[row], 0, 0, 0]], dtype=np.float64)[:queries]

@@ -31,7 +31,7 @@ def measure(runner: Runner, tasks: Sequence[ProbeTask]) -> list[Measured | Failu
 @torch.no_grad()
 def _measure(runner: Runner, tasks: Sequence[ProbeTask]) -> list[Measured | Failure]:
     backend, start = runner.scores, time.perf_counter()
-    with torch_threads(backend.torch_threads):
+    with torch_threads(runner.threads_for(backend)):
         pairs, plans = [_pair(task, runner.device) for task in tasks], [plan_of(task) for task in tasks]
         block = max(backend.batch_size, BLOCK_VALUES // runner.shape.numel())
         blocks = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from sweep.attacks.generators import Programs
 from sweep.attacks.goals import Goals
 from sweep.attacks.settings import EOT_DRAWS, ROUNDING_QUERIES
 from sweep.attacks.threat import Threat
+from sweep.engine.close_calls import Care
 from sweep.engine.ledger import Ledger, places_in_cell
 from sweep.engine.messages import AttackTask
 from sweep.engine.oracle import Oracle
@@ -25,6 +27,14 @@ _GIVEN = (
 )
 
 
+class Played(NamedTuple):
+    """What a round did to each cell."""
+
+    cost: np.ndarray  # in queries
+    ended: np.ndarray
+    reduced: dict[int, str]  # the rows that were told something in reduced precision, and which that was
+
+
 @dataclass
 class Running(Rows):
     """All that the engine and the attack know of those cells."""
@@ -32,6 +42,7 @@ class Running(Rows):
     cells: Cells
     ledger: Ledger
     state: Rows
+    care: Care
     rounding: Rounding | None  # only for a FloatAttack
     passed: PassedSuccesses | None  # only for another attack whose queries can lie between the 8-bit levels
 
@@ -62,10 +73,11 @@ class Running(Rows):
             if rounding or (attack.asks_8_bit_images and not has_iterate)
             else PassedSuccesses.open(cells, has_iterate)
         )
-        return cls(cells, Ledger.open(clean, settings, limits), attack.start(cells, settings), rounding, passed)
+        ledger, care = Ledger.open(clean, settings, limits), Care(np.zeros(len(tasks)))
+        return cls(cells, ledger, attack.start(cells, settings), care, rounding, passed)
 
-    def play_round(self, attack: Attack, oracle: Oracle) -> Generator[None, None, tuple[np.ndarray, np.ndarray]]:
-        """Gives each cell's cost in this round, and whether it has ended. Nothing changes before the last yield."""
+    def play_round(self, attack: Attack, oracle: Oracle) -> Generator[None, None, Played]:
+        """Plays one round, and yields after each batch. Nothing changes before the last yield."""
         cells, ledger = self.cells, self.ledger
         own = attack.ask(cells, self.state)  # without the engine's search for a rounded success
         ask = Ask.join(self.rounding.ask(cells), own) if self.rounding else own
@@ -76,7 +88,7 @@ class Running(Rows):
         allowance = np.maximum(cells.allowance, self.rounding.searching) if self.rounding else cells.allowance
         paid = queried[places_in_cell(ask.owner[queried]) < allowance[ask.owner[queried]]]
 
-        answers = yield from oracle.answer(ask, paid, free, cells, attack.feedback)
+        answers, precisions = yield from oracle.answer(attack, ask, paid, free, cells, self.care, ledger.best_met)
         assert answers.score is not None
 
         def per_cell(positions: np.ndarray) -> np.ndarray:
@@ -99,7 +111,8 @@ class Running(Rows):
         for row, program in enumerate(self.state.programs if isinstance(self.state, Programs) else ()):
             if program.checkpoint is not None:
                 program.snapshot, program.checkpoint = self._read(row) | program.checkpoint, None
-        return spent + per_cell(free) * oracle.surrogate_cost, ended
+        reduced = dict(zip(ask.owner[rough := precisions.nonzero()].tolist(), precisions[rough], strict=True))
+        return Played(spent + per_cell(free) * oracle.surrogate_cost if len(free) else spent, ended, reduced)
 
     def images(self, attack: Attack, rows: np.ndarray) -> np.ndarray:
         """Gives the results of cells that have ended: 8-bit, and within their bounds whatever the attack did."""
@@ -115,7 +128,7 @@ class Running(Rows):
 
     def restore(self, row: int, snapshot: Mapping[str, np.ndarray]) -> None:
         """Leaves the cell at its start if the snapshot has another layout, which costs time and changes no result."""
-        columns = self._changing_columns()
+        columns, snapshot = self._changing_columns(), {"care.clear_share": np.zeros(1), **snapshot}
         if any(name not in snapshot or snapshot[name].shape[1:] != each.shape[1:] for name, each in columns.items()):
             return
         if isinstance(self.state, Programs) and "tensor cell.nearest" not in snapshot:

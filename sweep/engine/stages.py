@@ -11,20 +11,23 @@ from sweep.attacks.base import AttackKind, Stop
 from sweep.attacks.ensemble import Ensemble, Stage, StageResult
 from sweep.engine.ledger import UNLIMITED
 from sweep.engine.messages import AttackRun, AttackTask
+from sweep.kernels.backends import FLOAT32
 from sweep.kernels.draws import Draws
 
 Arrays = dict[str, np.ndarray]
 # A snapshot without this mark may come from a back end that was given up.
 _AFTER_FALLBACK = "after_fallback"
+_RAN_IN = "ran in "
 MERIT = "merit"  # among a stage's findings: what ranks its image, where its highest score cannot
 
 
 class StagedCell:
     """The stage that a cell is in, and the results of those before it."""
 
-    def __init__(self, kind: type[AttackKind], task: AttackTask, *, has_fallen_back: bool = False) -> None:
+    def __init__(self, kind: type[AttackKind], task: AttackTask, precision: str, *, has_fallen_back: bool) -> None:
         self.task, self.kind, self.stage_task = task, kind.for_settings(task.settings), task
-        self._has_fallen_back = has_fallen_back
+        self._has_fallen_back, self._asked = has_fallen_back, precision
+        self.precision = FLOAT32  # until it is told something in another
         self._finished: list[tuple[AttackRun, Arrays]] = []
         self.is_ensemble = isinstance(task.settings, Ensemble)
         if isinstance(task.settings, Ensemble):
@@ -56,6 +59,7 @@ class StagedCell:
 
     def snapshot(self, of_stage: Arrays) -> bytes:
         arrays = dict(of_stage) | ({_AFTER_FALLBACK: np.ones(1)} if self._has_fallen_back else {})
+        arrays[_RAN_IN + self.precision] = np.ones(1)
         for number, (run, findings) in enumerate(self._finished):
             counts = np.array([run.queries, run.steps, run.seconds, run.zero_gradients or 0])
             own = {"image": run.adversarial, "trace": run.trace, "counts": counts, **findings}
@@ -65,8 +69,12 @@ class StagedCell:
     def _load(self, snapshot: bytes) -> Arrays:
         """Draws depend only on the cell, so a damaged snapshot costs time and changes no result."""
         with contextlib.suppress(safetensors.SafetensorError):
-            if _AFTER_FALLBACK in (arrays := safetensors.numpy.load(snapshot)) or not self._has_fallen_back:
-                return arrays
+            arrays = safetensors.numpy.load(snapshot)
+            mark = next((name for name in arrays if name.startswith(_RAN_IN)), _RAN_IN + FLOAT32)
+            is_precise = mark == _RAN_IN + FLOAT32 or self._asked != FLOAT32
+            if is_precise and (_AFTER_FALLBACK in arrays or not self._has_fallen_back):
+                self.precision = mark.removeprefix(_RAN_IN)
+                return {name: array for name, array in arrays.items() if name != mark}
         return {}
 
     def _enter(self, stage: Stage) -> None:

@@ -139,8 +139,8 @@ class Worker:
                 _ = self._runner.scores  # The back end is built now, or it would use up the first slice.
             if order.lane.attack and issubclass(order.lane.attack, Outside):
                 self._batcher = OutsideBatcher(order.lane.attack, self._runner, order.lane.defense)
-            elif order.lane.attack:
-                self._batcher = Batcher(order.lane.attack, self._runner, surrogates, order.lane.defense)
+            elif (lane := order.lane).attack:
+                self._batcher = Batcher(lane.attack, self._runner, surrogates, lane.defense, lane.precision)
         for task in order.tasks:
             if isinstance(task, AttackTask) and self._batcher is not None:
                 self._batcher.waiting.append(task)

@@ -41,8 +41,16 @@ class AttackChoice:
     tau: float | None
     models: frozenset[str]
     repeats: int
+    precision: str = "float32"
 
     def __post_init__(self) -> None:
+        if self.attack.feedback is Feedback.LABELS or issubclass(self.attack, Outside):
+            if self.precision not in ("auto", "float32"):
+                reason = "runs the plain module" if issubclass(self.attack, Outside) else "works at the boundary"
+                raise InputError(f"precision: {self.attack.name} {reason}, and so only in float32")
+            object.__setattr__(self, "precision", "float32")
+        elif self.attack.needs_float32 and self.precision == "auto":
+            object.__setattr__(self, "precision", "float32")
         if self.transfers and not self.settings.helpers:
             raise InputError(f'surrogates: {self.attack.name} needs the models to craft on, as in ["resnet50"]')
 
@@ -172,8 +180,8 @@ class Job:
         points = expand_outside(block, attack) if issubclass(attack, Outside) else expand(block, attack.settings)
         with located("surrogates"):
             points = [each.with_helpers(self._helpers_named(each.helpers)) for each in points]
-        grid = itertools.product(points, targets, taus)
-        return [AttackChoice(key, attack, settings, target, tau, models, repeats) for settings, target, tau in grid]
+        grid = itertools.product(points, targets, taus, [models], [repeats], block.precision)
+        return [AttackChoice(key, attack, *point) for point in grid]
 
     def _defense_choices(self, block: DefenseBlock) -> list[DefenseChoice]:
         kind = self._methods.find("defense", block.name, block.factory, DEFENSES)

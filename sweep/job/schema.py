@@ -148,6 +148,9 @@ class AttackBlock(MethodBlock):
     tau: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Listed, Field(min_length=1)] | None = Field(
         None, description="success also needs this much confidence"
     )
+    precision: Annotated[list[Literal["auto", "float32", "float16", "bfloat16"]], Listed, Field(min_length=1)] = Field(
+        ["auto"], description="what the search runs in; verdicts are always in float32"
+    )
 
 
 class DefenseBlock(MethodBlock):

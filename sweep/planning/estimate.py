@@ -94,7 +94,7 @@ class _Speeds:
         trained = (each.name for each in self._study.trainings)
         crafting = (name for each in self._study.job.attacks if each.transfers for name in each.settings.helpers)
         needs_gradients = model.name in (*trained, *crafting) or any(model.name in each.models for each in white_box)
-        gradients = runner.gradients.seconds_per_image if needs_gradients else 0
+        gradients = runner.backend("gradients", "auto").seconds_per_image if needs_gradients else 0
         return Speed(runner.scores.seconds_per_image, gradients, _plain_seconds(runner))
 
 

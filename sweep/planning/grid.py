@@ -1,8 +1,9 @@
 """Every cell of a job, as one frame. A cell is one attack on one image and model, judged under one defense."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from sweep.planning.predictions import PredictionRequest, Predictions, predictio
 from sweep.planning.selection import Selection
 from sweep.planning.starts import Starts
 from sweep.planning.targets import NONE
+from sweep.store.layout import Layout
+from sweep.store.reduced import IMAGE, as_stored
 from sweep.store.tables import CELL
 
 UNTRACED = "untraced"  # see `engine_revisions`
@@ -36,11 +39,16 @@ class Grid:
     draw_seed                  the seed of the attack's random draws
     prediction_id              the clean image's prediction under the cell's defense
     baseline_id                its prediction by what the attack queries
+    precision_asked            the job's `precision`; see `sweep.store.reduced` for what "auto" does to ids
     """
 
     cells: pl.DataFrame
     selection: Selection
     lacking: list[PredictionRequest]  # The cells are provisional until these are made and the grid is planned again.
+
+    def as_stored(self, layout: Layout) -> "Grid":
+        """Gives the grid with the ids under which a store has its attacks."""
+        return replace(self, cells=as_stored(self.cells, layout))
 
 
 def plan_grid(axes: Axes, selection: Selection, predictions: Predictions) -> Grid:
@@ -64,7 +72,11 @@ def plan_grid(axes: Axes, selection: Selection, predictions: Predictions) -> Gri
             frames += _cells_of_model(axes, model, defenses, images, own, starts)
             for_starts += starts.lacking
     dataset.source.save_digests()
-    cells = pl.concat(frames).unique(["task_id", "goal"], keep="first", maintain_order=True)
+    cells = pl.concat(frames)
+    if cells["precision_asked"].n_unique() > 1:
+        # A cell that is asked for both in "auto" and in "float32" runs once, in the latter.
+        cells = cells.with_columns(pl.col("precision_asked").max().over(IMAGE))
+    cells = cells.unique(["task_id", "goal"], keep="first", maintain_order=True)
     label_source = "given" if dataset.labelled else "predicted"
     cells = cells.with_columns(**_constants(dataset=dataset.name, seed=axes.seed, label_source=label_source))
     return Grid(cells, selection, lacking or for_starts)
@@ -201,6 +213,10 @@ def _runs(
         attack_ids = ids.combine(attack_ids, ids.of(*revised))
     if through != NoDefense():
         attack_ids = ids.combine(attack_ids, ids.of(*through.identity()))
+    if choice.precision not in ("auto", "float32"):
+        attack_ids = ids.combine(attack_ids, ids.of(choice.precision))
+        # Tables tell settings apart by this text.
+        params = json.dumps(json.loads(params) | {"precision": choice.precision}, sort_keys=True, separators=(",", ":"))
     craft_ids = attack_ids
     if choice.transfers:
         attack_ids = ids.combine(craft_ids, ids.parse([attacked.id]))
@@ -218,6 +234,7 @@ def _runs(
         "attack_params": params,
         **choice.settings.threat.columns(),
         "tau": choice.tau,
+        "precision_asked": choice.precision,
         "max_queries": choice.settings.query_limit,
     }
     return _Runs(row, repeat, targets, start, draws, attack_ids, craft_ids, shared)

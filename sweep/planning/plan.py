@@ -57,7 +57,7 @@ def grid_from_store(study: Study, layout: Layout) -> Grid:
     """Plans a job's grid on the predictions that a store has now."""
     study.match_store(layout)
     predictions = Predictions().load(layout, study.axes.evaluated)
-    return plan_grid(study.axes, Selector(study.axes).select(predictions), predictions)
+    return plan_grid(study.axes, Selector(study.axes).select(predictions), predictions).as_stored(layout)
 
 
 def plan_job(study: Study, store: str | os.PathLike[str]) -> Plan:

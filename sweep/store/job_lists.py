@@ -12,6 +12,7 @@ import polars as pl
 from sweep.store import checksums
 from sweep.store.contents import Contents
 from sweep.store.layout import Layout
+from sweep.store.reduced import as_stored
 
 
 @dataclass
@@ -32,15 +33,18 @@ class JobList:
             raise self.layout.damaged(self.file) from None
 
     def cells(self, *columns: str) -> pl.DataFrame:
-        try:
-            return pl.read_parquet(self._content, columns=list(columns) or None)
-        except pl.exceptions.PolarsError:
-            raise self.layout.damaged(self.file) from None
+        """Gives those columns, or all. The ids are those under which the store now has each cell."""
+        return as_stored(self.lazy_cells, self.layout).select(columns or pl.all()).collect()
 
     @cached_property
     def lazy_cells(self) -> pl.LazyFrame:
         """Only the columns that a query needs are decoded, unless decoding is the one check that there is."""
-        return pl.scan_parquet(self._content) if checksums.is_intact(self._content) else self.cells().lazy()
+        if checksums.is_intact(self._content):
+            return pl.scan_parquet(self._content)
+        try:
+            return pl.read_parquet(self._content).lazy()
+        except pl.exceptions.PolarsError:
+            raise self.layout.damaged(self.file) from None
 
 
 def every_list(layout: Layout, but: Collection[str] = ()) -> list[JobList]:

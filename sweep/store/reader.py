@@ -12,6 +12,7 @@ from sweep.store.job_lists import JobList, every_list
 from sweep.store.layout import Layout
 from sweep.store.measurements import PROBE_COLUMNS, beside_baselines, with_progress
 from sweep.store.parts import scan
+from sweep.store.reduced import as_stored
 from sweep.store.robustness import robustness
 from sweep.store.shown import as_shown, with_norm
 from sweep.store.sql import run_query
@@ -42,7 +43,8 @@ class Store:
     def cells(self) -> pl.LazyFrame:
         """What the jobs ask for, done or not. A cell is listed once for each job and goal that asks for it."""
         listed = [self._lists[name].lazy_cells.with_columns(job=pl.lit(name)) for name in self.jobs]
-        return with_norm(pl.concat([pl.LazyFrame(schema={**JOB_CELLS, "job": pl.String}), *listed], how="diagonal"))
+        cells = pl.concat([pl.LazyFrame(schema={**JOB_CELLS, "job": pl.String}), *listed], how="diagonal")
+        return with_norm(as_stored(cells, self.layout))
 
     @property
     def results(self) -> pl.LazyFrame:

@@ -87,7 +87,7 @@ JOB_NOTES = {
     ),
 }
 # Lists that release 0.1.0 wrote have only the ids, `attack` and NAMES; their other columns read as null.
-JOB_CELLS = CELL | {"prediction_id": _TEXT}
+JOB_CELLS = CELL | _columns(("prediction_id precision_asked", _TEXT))
 JOB_PROBES = _columns(
     ("probe_id baseline_id attack_id second_attack_id probe probe_params observer observer_id", _TEXT),
     ("target parts baseline_parts", _INTEGER),

@@ -103,4 +103,4 @@ def test_with_a_tau_it_climbs_one_wrong_class():
 def test_a_tie_is_no_success_and_a_masked_class_hides_none(target):
     logits = torch.tensor([[2.0, 2.0, 0], [2.0, 2.000001, 0], [2.0, 2.01, 0], [2.0, 2.01, -1e9]])
     goals = Goals.of([Goal(0, target)] * 4)
-    assert goals.are_reached(logits).tolist() == goals.assess(logits)[2].tolist() == [False, False, True, True]
+    assert goals.are_reached(logits).tolist() == goals.assess(logits).met.tolist() == [False, False, True, True]

@@ -1,16 +1,12 @@
-from unittest import mock
-
 import pytest
 import torch
 import torchvision
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 
+from sweep.kernels.backends import Forms
 from sweep.kernels.cuda_graphs import padded_size
 from sweep.kernels.execution import Runner
 from sweep.kernels.folding import folded
-from sweep.kernels.frozen_convolution import with_frozen_convolutions
 from sweep.testing.harness import DEVICE, pictures, runner_for
 from tests import nets
 
@@ -29,11 +25,11 @@ def real_architecture(name):
 def test_the_fast_back_ends_are_used_and_agree_with_the_plain_model(name):
     runner = runner_for(real_architecture(name), SHAPE, fast=True)
     images = (torch.from_numpy(pictures(7, SHAPE)) / 255).to(DEVICE)
-    assert runner.scores.name == {"cpu": "onnxruntime", "cuda": "cuda-graph-folded"}[DEVICE.type]
+    assert runner.scores.name == {"cpu": "openvino", "cuda": "cuda-graph-folded"}[DEVICE.type]
     assert runner.gradients.name != "torch"
     torch.testing.assert_close(runner.scores.forward(images), runner.plain(images), atol=2e-4, rtol=0)
     plain = runner_for(real_architecture(name), SHAPE)
-    ours, expected = (each.input_gradient(images, lambda logits: logits[:, 3])[1] for each in (runner, plain))
+    ours, expected = (each.input_gradient(images, lambda logits, _: logits[:, 3])[1] for each in (runner, plain))
     assert (ours.sign() == expected.sign()).float().mean() > 0.995
 
 
@@ -52,12 +48,13 @@ def test_scores_ignore_the_batch_and_the_thread_count():
 
 
 def test_a_back_end_that_disagrees_is_not_used(caplog, monkeypatch):
-    def skewed(network, *_):
-        return lambda images: network(images) + 0.01
+    def skewed(forms, name, *rest):
+        form = build(forms, name, *rest)
+        return form if name.startswith("torch") else lambda images: form(images) + 0.01
 
-    for builder in ("sweep.kernels.onnx_backend.onnx_forward", "sweep.kernels.backends.GraphedForward"):
-        monkeypatch.setattr(builder, skewed)
-    assert runner_for(fast=True).scores.name == "torch-folded"
+    build = Forms._build
+    monkeypatch.setattr(Forms, "_build", skewed)
+    assert runner_for(fast=True).scores.name.startswith("torch")
     assert "disagrees" in caplog.text
 
 
@@ -80,28 +77,15 @@ def test_folding_removes_batch_norm_and_leaves_the_original_alone():
     assert torch.equal(network(images), before)
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@given(*[st.integers(1, 3)] * 4, st.integers(0, 3), st.sampled_from([(1, 1), (3, 1), (4, 1), (4, 2), (4, 4)]))
-def test_a_frozen_convolution_has_torchs_gradient(height, width, stride, dilation, padding, channels):
-    layer = nn.Conv2d(channels[0], 8, (height, width), stride, padding, dilation, groups=channels[1])
-    network, images = nn.Sequential(layer).requires_grad_(False), torch.rand(2, channels[0], 9, 10, requires_grad=True)
-    with mock.patch("sweep.kernels.frozen_convolution._LEAST_WORK", 0):
-        outputs = network(images), with_frozen_convolutions(network)(images)
-    torch.testing.assert_close(*outputs)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(each.square().sum(), images) for each in outputs), atol=1e-4, rtol=0
-    )
-
-
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="only the CPU exports")
 def test_a_kept_graph_spares_the_export_and_a_damaged_one_is_made_again(tmp_path, monkeypatch):
     def backend():
         return Runner(nets.convnet(), torch.rand(3, 12, 12), exported=tmp_path / "toy.onnx").scores.name
 
     (tmp_path / "toy.onnx").write_bytes(b"cut sho")
-    assert backend() == "onnxruntime"
+    assert backend() == "openvino"
     monkeypatch.delattr(torch.onnx, "export")
-    assert backend() == "onnxruntime"
+    assert backend() == "openvino"
 
 
 def test_graphs_are_few_and_waste_little():

@@ -91,7 +91,7 @@ def going_wrong(runner, kind, after):
         batches.append(1)
         return backend.forward(images).roll(int(len(batches) > after), 1)
 
-    vars(runner)[kind] = dataclasses.replace(backend, forward=forward)
+    runner.backends[kind, "float32"] = dataclasses.replace(backend, forward=forward)
 
 
 @pytest.mark.parametrize("name", ["square", "simba", "hopskipjump", "pgd"])
@@ -120,7 +120,7 @@ def test_a_snapshot_from_a_dropped_back_end_is_not_resumed():
 
 def test_a_back_end_that_raises_in_a_run_is_dropped():
     runner = runner_for(fast=True)
-    vars(runner)["scores"] = dataclasses.replace(runner.scores, forward=lambda images: images[99])
+    runner.backends["scores", "float32"] = dataclasses.replace(runner.scores, forward=lambda images: images[99])
     (run,) = attack("square", runner, tasks_for(runner, pictures(1), settings_for("square", 5)))
     assert run.backend == "torch"
 

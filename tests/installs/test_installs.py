@@ -69,7 +69,7 @@ def project(folder, environment, sparing=()):
 
 
 def assert_finished(store):
-    assert len(rows := sweep.open(store).results.collect()) == 4 and "onnxruntime" in rows["backend"]
+    assert len(rows := sweep.open(store).results.collect()) == 4 and "openvino" in rows["backend"]
 
 
 def test_the_wheel_holds_every_tracked_file_and_claims_only_sweep(wheel):

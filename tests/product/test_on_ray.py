@@ -104,7 +104,7 @@ def test_a_local_sweep_listens_and_connects_on_loopback_only(job, out, tmp_path)
         (call, text) for call, text in calls if not ipaddress.ip_address(text.removeprefix("::ffff:")).is_loopback
     }
     assert not outside
-    assert set(sweep.open(out).results.collect()["backend"]) == {"onnxruntime"}
+    assert set(sweep.open(out).results.collect()["backend"]) == {"openvino"}
 
 
 @pytest.mark.slow

@@ -95,4 +95,4 @@ def test_one_model_at_two_sizes_is_two_residents(job, out):
     np.savez(job["images"]["path"], images=toy_images(2))
     job["models"] = [net("small", size=12), net("large", size=20)]
     job["attacks"] = [{"name": "square", "max_queries": 50}]
-    assert results_of(job, out)["backend"].to_list() == ["onnxruntime"] * 4
+    assert results_of(job, out)["backend"].to_list() == ["openvino"] * 4
