@@ -172,12 +172,12 @@ def _concatenation(node: Any, g: Any) -> list[Any]:
 
 def _spread(g: Any, axis: int, chosen: range, side: int) -> Any:
     """Puts g at the chosen places along an axis of that length, with zeros between them."""
-    shape, zeros = list(g.shape), np.zeros(len(g.shape) + 1, dtype=np.int64)
+    shape = list(g.shape)
     if chosen.step < 0:
         raise NotImplementedError("a reversed slice has no backward pass")
     if chosen.step > 1:
-        gaps = (np.arange(len(zeros)) == axis + 1) * (chosen.step - 1)
-        g = ops.pad(ops.unsqueeze(g, axis + 1), zeros, gaps, "constant")
+        g = ops.unsqueeze(g, axis + 1)
+        g = ops.concat([g, *[constant(np.zeros(g.shape, np.float32))] * (chosen.step - 1)], axis + 1)
         shape[axis] *= chosen.step
         g = _reshaped(g, shape)
     own = (np.arange(len(shape)) == axis).astype(np.int64)
@@ -206,7 +206,10 @@ def _gather(node: Any, g: Any) -> Any:
 def _pad(node: Any, g: Any) -> Any:
     if node.get_attributes()["pad_mode"].lower() != "constant":
         raise NotImplementedError("mirrored padding has no backward pass")
-    return ops.pad(g, -_values(node, 1), -_values(node, 2), "constant")
+    before, after = _values(node, 1), _values(node, 2)
+    if min(*before, *after) < 0:
+        return ops.pad(g, -before, -after, "constant")
+    return ops.slice(g, before, np.array(g.shape) - after, np.ones_like(before))
 
 
 _RULES: dict[str, Rule] = {

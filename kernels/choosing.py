@@ -31,7 +31,7 @@ _WORTH_REDUCING = 1.25
 _LEAST_AGREEMENT = 0.8  # see `sign_agreement`
 _LARGEST_ERROR = 0.15  # of the spread of an image's logits
 _TUNING_SECONDS = 0.03
-_LONG_BATCH_SECONDS = {OPENVINO: 0.02}  # A larger batch has nothing left to spread; for the other forms it is 0.8 s.
+_LONG_BATCH_SECONDS = {OPENVINO: 0.05}  # A larger batch has nothing left to spread; for the other forms it is 0.8 s.
 _FIELDS = "name", "precision", "batch_size", "seconds_per_image", "error"
 
 log = logging.getLogger(__name__)

@@ -19,6 +19,10 @@ def mix64(values: np.ndarray) -> np.ndarray:
     return values
 
 
+def as_uniform(bits: np.ndarray) -> np.ndarray:
+    return (bits >> np.uint64(11)) * 2.0**-53
+
+
 class Draws:
     """One round's randomness. Every result has one row per cell; different names are independent."""
 
@@ -26,12 +30,16 @@ class Draws:
         self._keys = mix64(mix64(seeds) + rounds.astype(np.uint64) * GOLDEN_RATIO)
 
     def bits(self, name: str, *shape: int) -> np.ndarray:
-        counters = np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(zlib.crc32(name.encode()) << 32)
-        return mix64(self._keys[:, None] + counters * GOLDEN_RATIO).reshape(len(self._keys), *shape)
+        return self.bits_at(name, np.arange(math.prod(shape))).reshape(len(self._keys), *shape)
+
+    def bits_at(self, name: str, positions: np.ndarray) -> np.ndarray:
+        """Gives those of a flat draw's values, without making the others."""
+        counters = positions.astype(np.uint64) + np.uint64(zlib.crc32(name.encode()) << 32)
+        return mix64(self._keys[:, None] + counters * GOLDEN_RATIO)
 
     def uniform(self, name: str, *shape: int) -> np.ndarray:
         """Floats in [0, 1)."""
-        return (self.bits(name, *shape) >> np.uint64(11)) * 2.0**-53
+        return as_uniform(self.bits(name, *shape))
 
     def below(self, name: str, high: np.ndarray | int, *shape: int) -> np.ndarray:
         """Integers in [0, high), where `high` broadcasts against the result."""

@@ -1,4 +1,4 @@
-"""The evolutionary attack's populations, for many cells: as model input, and bred into the next generation.
+"""The evolutionary attack's populations, for many cells: as images, and bred into the next generation.
 
 A population is uint8 [cells, slots, C, H, W]. It holds offsets from the clean image modulo 256, which is enough for any
 bound because the sum is always a valid pixel. The CPU and the GPU give the same bytes.
@@ -13,31 +13,15 @@ import numpy as np
 import torch
 
 from sweep.kernels.generation import MUTATIONS, Generation
-from sweep.kernels.tensors import to_device
+from sweep.kernels.tensors import take, to_device, view_rows
 from sweep.kernels.triton_fallback import triton_or_torch
 
 _Upload = Callable[[np.ndarray], Any]  # brings an array of the host's to where the population is
 
 
-def offsets_to_input(population: torch.Tensor, clean: torch.Tensor, cell: np.ndarray, slot: np.ndarray) -> torch.Tensor:
-    """Gives the chosen individuals as [0, 1] images."""
-    if population.is_cuda:
-        return triton_or_torch("evolve_triton", "to_input_triton", _input_with_torch, population, clean, cell, slot)
-    # NumPy, because torch's worker threads would spin against ONNX Runtime's.
-    pixels = population.numpy()[cell, slot]
-    pixels += clean.numpy()[cell]
-    images = pixels.astype(np.float32)
-    images /= 255
-    return torch.from_numpy(images)
-
-
-def _input_with_torch(
-    population: torch.Tensor, clean: torch.Tensor, cell: np.ndarray, slot: np.ndarray
-) -> torch.Tensor:
-    cells, slots = to_device(clean, cell), to_device(clean, slot)
-    images = population[cells, slots].add_(clean[cells]).float()
-    # Given a plain number, a GPU multiplies by its reciprocal, which is not exact.
-    return images.div_(images.new_full((), 255))
+def individuals(population: torch.Tensor, clean: torch.Tensor, cell: np.ndarray, slot: np.ndarray) -> torch.Tensor:
+    """Gives the chosen individuals as uint8 images."""
+    return take(population.flatten(0, 1), cell * population.shape[1] + slot).add_(view_rows(clean, cell))
 
 
 def breed(population: torch.Tensor, clean: torch.Tensor, generation: Generation) -> torch.Tensor:

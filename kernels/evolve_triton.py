@@ -1,4 +1,4 @@
-"""The functions of `sweep.kernels.evolve` as Triton kernels."""
+"""`sweep.kernels.evolve.breed` as Triton kernels."""
 
 import numpy as np
 import torch
@@ -97,31 +97,3 @@ def breed_triton(population: torch.Tensor, clean: torch.Tensor, generation: Gene
         recipe, moves, population, clean, children, slots, size, height, width, BLOCK
     )
     return children
-
-
-@triton.jit
-def offsets_kernel(
-    chosen: tl.tensor,
-    population: tl.tensor,
-    clean: tl.tensor,
-    images: tl.tensor,
-    slots: tl.tensor,
-    size: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    image = tl.program_id(0).to(tl.int64)
-    position = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = position < size
-    individual = tl.load(chosen + image)
-    base = tl.load(clean + individual // slots * size + position, inside).to(tl.int32)
-    pixel = (base + tl.load(population + individual * size + position, inside).to(tl.int32)) & 255
-    # Triton's `/` is approximate.
-    tl.store(images + image * size + position, tl.div_rn(pixel.to(tl.float32), 255.0), inside)
-
-
-def to_input_triton(population: torch.Tensor, clean: torch.Tensor, cell: np.ndarray, slot: np.ndarray) -> torch.Tensor:
-    slots, size = population.shape[1], clean[0].numel()
-    images = torch.empty((len(cell), *clean.shape[1:]), device=clean.device)
-    chosen = to_device(clean, cell * slots + slot)
-    offsets_kernel[(len(cell), triton.cdiv(size, BLOCK))](chosen, population, clean, images, slots, size, BLOCK)
-    return images

@@ -17,12 +17,13 @@ from sweep.kernels.errors import CannotRun, first_line
 from sweep.kernels.hazards import find_hazards, is_library_code
 from sweep.kernels.margins import same_gradients, same_logits, sign_agreement
 from sweep.kernels.memory import is_out_of_memory
+from sweep.kernels.tensors import as_input
 
 _MAX_BATCH = {"cpu": 64, "cuda": 4096}
 _MAX_BATCH_VALUES = {"cpu": 2**21, "cuda": 2**25}
 _CHECKING_SHARE = 0.01  # of the time goes to comparing real queries with the plain module
 _CLOSELY_WATCHED = 32  # images of a user's own network that are checked whatever it costs
-_MOST_REPEATS = 8
+_MOST_REPEATS, _FEW_PARAMETERS = 8, 2**22
 # Reduced precision is given up when a real query is this much worse than the made-up images that it was chosen on.
 _TOLERATED_ERRORS, _LEAST_AGREEMENT = 10, 0.4
 _RANDOM = (
@@ -65,7 +66,7 @@ class Runner:
         self._alone = self._hazards.uses_batch_mates
         self._fast, self._exported, self._threads = fast, exported, torch.get_num_threads()
         self.has_fallen_back = self._is_random = False
-        self._may_reduce = True
+        self._may_reduce, self._is_small = True, sum(map(torch.numel, network.parameters())) < _FEW_PARAMETERS
         self._next_check, self._queries_checked, self._verdicts_repeated = 0.0, 0, 0
         self._checked: set[tuple[Any, ...]] = set()
         self.limit_memory(1.0)
@@ -148,12 +149,16 @@ class Runner:
         self._checked.clear()
 
     def score(self, images: torch.Tensor, precision: str = FLOAT32) -> torch.Tensor:
-        """Gives logits from a fast back end. Now and then, some are compared with `plain`."""
+        """Gives logits from a fast back end, for floats or uint8. Now and then, some are compared with `plain`."""
         backend = self.backend("scores", precision)
+        # OpenVINO needs a graph for each type, with its own copy of the weights.
+        if images.dtype is torch.uint8 and not (backend.name == OPENVINO and self._is_small):
+            images = as_input(images)
         logits = self._guarded(backend, backend.forward, images)
         if rows := self._rows_to_check(backend, len(images), "scores"):
             with self._checking():
-                self.require_logits(backend, logits[rows], self.plain(images[rows]))
+                shown = as_input(images[rows]) if images.dtype is torch.uint8 else images[rows]
+                self.require_logits(backend, logits[rows], self.plain(shown))
         return logits
 
     def input_gradient(

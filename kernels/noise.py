@@ -6,6 +6,7 @@ The same key gives the same values on any device and in any batch, so an attack 
 import functools
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch.nn import functional
 
 from sweep.kernels.draws import GOLDEN_RATIO, MIXING_ROUNDS
 from sweep.kernels.tensors import to_device
+from sweep.kernels.triton_fallback import triton_or_torch
 
 _EVERY_BYTE = 0x0101010101010101
 
@@ -47,20 +49,32 @@ def random_normal(keys: np.ndarray, shape: Sequence[int], like: torch.Tensor) ->
 
 def random_signs(keys: np.ndarray, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
     """±1 as floats. As directions they serve as well as Gaussians do, for one random bit a value."""
-    size = math.prod(shape)
+    form = partial(triton_or_torch, "noise_triton", "signs_triton", _signs) if like.is_cuda else _signs
+    return form(keys, math.prod(shape), like).unflatten(1, shape)
+
+
+def _signs(keys: np.ndarray, size: int, like: torch.Tensor) -> torch.Tensor:
+    """With n bytes of random words, value i is bit i // n of byte i % n."""
     words = random_words(keys, math.ceil(size / 64), like)
     bits = (words[:, None] >> torch.arange(8, device=like.device)[:, None]).bitwise_and_(_EVERY_BYTE)
     # Each byte becomes 0x01 or 0xFF.
     signs = bits.mul_(0xFE).bitwise_or_(_EVERY_BYTE).view(torch.int8)
-    return signs.flatten(1)[:, :size].float().unflatten(1, shape)
+    return signs.flatten(1)[:, :size].float()
 
 
 def upsampled(images: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """Resizes coarse noise bilinearly. One axis at a time is several times faster on the CPU than both at once."""
+    """Resizes coarse noise bilinearly. Two matrix products are faster than `interpolate` on either device."""
     if images.shape[1:] == shape:
         return images
-    wide = functional.interpolate(images.flatten(1, 2), shape[2], mode="linear").unflatten(1, images.shape[1:3])
-    return _stretching(images.shape[2], shape[1], images.device) @ wide
+    down, across = (_stretching(images.shape[axis + 1], shape[axis], images.device) for axis in (1, 2))
+    return down @ (images @ across.T)
+
+
+@functools.cache
+def upsampling_gain(coarse: tuple[int, ...], shape: tuple[int, ...]) -> float:
+    """Gives the root mean square of `upsampled` noise whose values were independent, with a mean square of 1."""
+    matrices = (_stretching(*sides, torch.device("cpu")) for sides in zip(coarse[1:], shape[1:], strict=True))
+    return math.prod(each.square().sum(dim=1).mean().sqrt().item() for each in matrices)
 
 
 @functools.cache

@@ -58,7 +58,7 @@ class OpenVinoNetwork:
     """Gives a network's logits, or its logits and input gradients. Each graph is compiled when it is first needed."""
 
     def __init__(self, graph: Callable[[], Any], precision: str, threads: int) -> None:
-        self._graph, self._requests = graph, dict[tuple[int, bool], Any]()
+        self._graph, self._requests = graph, dict[tuple[Any, ...], Any]()
         # Left to itself, OpenVINO picks a reduced precision, and pins every worker to the first core.
         self._settings = {
             "INFERENCE_PRECISION_HINT": _TYPES[precision],
@@ -81,16 +81,21 @@ class OpenVinoNetwork:
 
     def _run(self, images: np.ndarray, with_gradient: bool) -> np.ndarray:
         count, size = len(images), _size_for(len(images))
-        if (size, with_gradient) not in self._requests:
-            self._requests[size, with_gradient] = self._compiled((size, *images.shape[1:]), with_gradient)
+        if (key := ((size, *images.shape[1:]), images.dtype == np.uint8, with_gradient)) not in self._requests:
+            self._requests[key] = self._compiled(*key)
         if size > count:
             images = np.concatenate([images, images[: size - count]])
-        request = self._requests[size, with_gradient]
-        return request.infer([images], share_inputs=True, share_outputs=True)[0][:count].copy()
+        given = openvino.Tensor(images, shared_memory=True)
+        return self._requests[key].infer(given, share_outputs=True)[0][:count].copy()
 
-    def _compiled(self, shape: tuple[int, ...], with_gradient: bool) -> Any:
+    def _compiled(self, shape: tuple[int, ...], takes_levels: bool, with_gradient: bool) -> Any:
         model = self._graph().clone()
         model.reshape(list(shape))
+        if takes_levels:
+            steps = openvino.preprocess.PrePostProcessor(model)
+            steps.input().tensor().set_element_type(openvino.Type.u8)
+            steps.input().preprocess().convert_element_type(openvino.Type.f32).scale(255.0)
+            model = steps.build()
         if with_gradient:
             folding = passes.Manager()
             folding.register_pass(passes.ConstantFolding())
@@ -152,7 +157,7 @@ def _size_for(count: int) -> int:
 
 def _batches(images: torch.Tensor) -> Iterator[np.ndarray]:
     """Cuts images into batches that fill a compiled size, or at least three quarters of one."""
-    left = images.detach().float().contiguous().numpy()
+    left = images.detach().contiguous().numpy()
     while len(left):
         size = _size_for(len(left))
         count = len(left) if 4 * len(left) >= 3 * size else size // SIZE_STEP

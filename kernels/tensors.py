@@ -34,12 +34,19 @@ def view_rows(tensor: torch.Tensor, rows: np.ndarray) -> torch.Tensor:
     return tensor[first : first + len(rows)] if (steps == 1).all() else take(tensor, rows)
 
 
+def put(tensor: torch.Tensor, rows: np.ndarray, values: torch.Tensor) -> None:
+    """Overwrites rows. On the CPU, NumPy copies each row whole, where torch would go value by value."""
+    if tensor.device.type == "cpu":
+        tensor.numpy()[rows] = values.numpy()
+    else:
+        tensor.index_copy_(0, to_device(tensor, rows), values.to(tensor.dtype))
+
+
 def as_input(levels: torch.Tensor) -> torch.Tensor:
-    """Gives 8-bit images as floats in [0, 1]. On the CPU, NumPy does it in one pass over memory."""
-    if levels.device.type == "cpu":
-        return torch.from_numpy(np.divide(levels.numpy(), np.float32(255), dtype=np.float32))
+    """Gives 8-bit images as floats in [0, 1]."""
+    images = levels.float()
     # Given a plain number, a GPU multiplies by its reciprocal, which is not exact.
-    return levels / levels.new_full((), 255, dtype=torch.float32)
+    return images.div_(255 if images.device.type == "cpu" else images.new_full((), 255))
 
 
 def per_image(tensor: torch.Tensor, values: np.ndarray) -> torch.Tensor:
@@ -68,7 +75,10 @@ class Rows:
 
     def put(self, rows: np.ndarray, source: Self) -> None:
         for column, values in zip(self.leaves().values(), source.leaves().values(), strict=True):
-            column[to_device(column, rows) if isinstance(column, torch.Tensor) else rows] = values  # type: ignore
+            if isinstance(column, torch.Tensor):
+                put(column, rows, values)  # type: ignore[arg-type]
+            else:
+                column[rows] = values
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:

@@ -11,13 +11,11 @@ from sweep.errors import InputError
 LARGEST_COUNT = 10**12
 
 
-def setting(
-    default: Any, help: str, *, low: float | None = None, high: float | None = None, added: bool = False
-) -> Any:
+def setting(default: Any, help: str, *, low: float | None = None, high: float | None = None, added: Any = False) -> Any:
     """Makes a field with its help text and its inclusive limits.
 
     A setting that is `added` to a released method stays out of the ids while it has its default, so that no cell runs
-    again.
+    again. If it is another value that gives the released results, `added` is that value.
     """
     return dataclasses.field(default=default, metadata={"help": help, "low": low, "high": high, "added": added})
 
@@ -80,6 +78,7 @@ class Settings:
     def canonical(self) -> str:
         values = dataclasses.asdict(self)
         for field in dataclasses.fields(self):
-            if field.metadata.get("added") and values[field.name] == field.default:
+            added = field.metadata.get("added")
+            if added and values[field.name] == (field.default if added is True else added):
                 del values[field.name]
         return json.dumps(values, sort_keys=True, separators=(",", ":"))

@@ -16,7 +16,7 @@ from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.ensemble import Ensemble, Stage, Stages
 from sweep.attacks.goals import NO_RIVAL, Goal, cross_entropy, dlr, margin
 from sweep.attacks.settings import NormSettings, eot_setting
-from sweep.kernels.tensors import Rows, per_image, take, to_device, view_rows
+from sweep.kernels.tensors import Rows, per_image, put, take, to_device, view_rows
 from sweep.settings import setting
 
 LOSSES = {"ce": cross_entropy, "dlr": dlr, "margin": margin}
@@ -150,7 +150,7 @@ class ApgdRun(Attack[RunSettings, ApgdState]):
         run, gradient, has_stepped = state.run, answers.gradient, cells.rounds > 0
         improved = run.record(cells, answers)
         for best, current in ((state.best, run.x), (state.best_gradient, gradient)):
-            best.index_copy_(0, to_device(best, improved), take(current, improved))
+            put(best, improved, take(current, improved))
         state.rises += has_stepped & (answers.loss > state.last_loss)
         state.last_loss = np.where(has_stepped, answers.loss, 0.0)
 
@@ -159,7 +159,7 @@ class ApgdRun(Attack[RunSettings, ApgdState]):
         if len(stalled := np.flatnonzero(is_due & ((state.rises <= _RISING_SHARE * state.window) | is_level))):
             state.eta[stalled] /= 2
             for best, current in ((state.best, run.x), (state.best_gradient, gradient)):
-                current.index_copy_(0, to_device(best, stalled), take(best, stalled))
+                put(current, stalled, take(best, stalled))
         state.was_halved[is_due], state.rises[is_due], state.loss_at_checkpoint[is_due] = (
             False,
             0,

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -18,7 +19,7 @@ from sweep.attacks.goals import NO_RIVAL, Goals, log_odds
 from sweep.attacks.settings import AttackSettings
 from sweep.attacks.threat import Threat
 from sweep.kernels.draws import Draws
-from sweep.kernels.tensors import Rows
+from sweep.kernels.tensors import Rows, as_input
 
 
 class Feedback(Enum):
@@ -111,6 +112,14 @@ class Ask:
     # Below either of these, an image is of no use. The engine may then turn it down cheaply, with the worst answer.
     least_score: Any = _NO_BAR
     least_margin: Any = _NO_BAR
+    levels: Callable[[np.ndarray], torch.Tensor] | None = None  # the same images as uint8, if they have 8 bits
+
+    @classmethod
+    def of_levels(
+        cls, owner: np.ndarray, levels: Callable[[np.ndarray], torch.Tensor], memo: Any, **rest: Any
+    ) -> "Ask":
+        """Asks about uint8 images, which a small model takes as they are."""
+        return cls(owner, lambda rows: as_input(levels(rows)), memo, levels=levels, **rest)
 
     def each(self, name: str) -> np.ndarray:
         """Gives one of those with a value for each image."""
@@ -126,10 +135,10 @@ class Ask:
         """Makes one ask of several. `parts` takes it apart again."""
         starts = np.cumsum([0, *(len(ask.owner) for ask in asks)])
 
-        def images(rows: np.ndarray) -> torch.Tensor:
+        def gathered(form: str, rows: np.ndarray) -> torch.Tensor:
             cuts = np.searchsorted(rows, starts)
             parts = np.flatnonzero(np.diff(cuts)).tolist()
-            made = [asks[at].images(rows[cuts[at] : cuts[at + 1]] - starts[at]) for at in parts]
+            made = [getattr(asks[at], form)(rows[cuts[at] : cuts[at + 1]] - starts[at]) for at in parts]
             return made[0] if len(made) == 1 else torch.cat(made)
 
         options = {
@@ -137,7 +146,11 @@ class Ask:
             for name, default in _ASK_DEFAULTS.items()
             if any(getattr(ask, name) is not default for ask in asks)
         }
-        return cls(np.concatenate([np.zeros(0, dtype=np.int64), *(ask.owner for ask in asks)]), images, asks, **options)
+        owner = np.concatenate([np.zeros(0, dtype=np.int64), *(ask.owner for ask in asks)])
+        # Only queries are scored from levels, so a cell's form of input does not depend on its batch-mates' phases.
+        has_levels = all(ask.levels or ask.of_surrogates is True for ask in asks)
+        levels = partial(gathered, "levels") if has_levels else None
+        return cls(owner, partial(gathered, "images"), asks, levels=levels, **options)  # type: ignore[arg-type]
 
     def parts(self, answers: Answers) -> Iterator[tuple["Ask", Answers]]:
         start = 0

@@ -5,20 +5,21 @@ nearest that is still adversarial. Both step sizes follow their success rates. A
 more when a phase has to be tried again.
 
 Departures: the start is bisected toward the clean image first, as in the authors' library; and moves are random signs
-rather than Gaussians, at first ten times as long as ART's.
+rather than Gaussians, at first ten times as long as ART's. The fast variant draws them as `directions.py` says.
 """
 
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import numpy as np
 import torch
 
+from sweep.attacks.directions import Directions
 from sweep.attacks.generators import Cell, Checkpoint, Query, Saved, Steps
-from sweep.attacks.label_only import START_TRIES, LabelOnlyAttack, bisect, find_start
+from sweep.attacks.label_only import START_TRIES, LabelOnlyAttack, bisect, find_start, variant_setting
 from sweep.attacks.settings import with_rounding
-from sweep.kernels.noise import random_signs
 from sweep.kernels.tensors import images_per_block
 from sweep.settings import setting
 
@@ -36,6 +37,7 @@ class Boundary(LabelOnlyAttack):
     width = 12
     default_max_queries, default_iterations = None, 1000
 
+    variant: Literal["fast", "paper"] = variant_setting()
     step: float = setting(0.01, "first pull toward the image, as a share of the distance", low=1e-6, high=_LARGEST_STEP)
     sphere_step: float = setting(0.1, "first move on the sphere, likewise", low=1e-6, high=_LARGEST_SPHERE_STEP)
 
@@ -46,7 +48,9 @@ class Boundary(LabelOnlyAttack):
             saved.delta, saved.epsilon = self.sphere_step, self.step
         while True:
             yield Checkpoint(saved)
-            moves = partial(_moves, cell, saved.x, cell.distance(saved.x))
+            # A walk learns several times less from a query than HopSkipJump does, so it stays coarse for longer.
+            u = Directions.fast(saved.x, 2 * cell.round) if self.variant == "fast" else Directions(saved.x)
+            moves = partial(_moves, cell, u, saved.x, cell.distance(saved.x))
             for _ in range(TRIALS):
                 keys, delta = cell.keys("sphere", SAMPLES), saved.delta
                 met = (yield Query(partial(moves, keys, delta, 0), SAMPLES)).met
@@ -66,6 +70,10 @@ class Boundary(LabelOnlyAttack):
             saved.x = cell.keep(_nearest(cell, pulled, np.flatnonzero(met)))
             cell.end_iteration()
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.fill("variant", self.variant or ("paper" if self.iterations else "fast"))
+
     def queries_in(self, iterations: int) -> int:
         return with_rounding(START_TRIES + _START_BISECTIONS + iterations * 2 * TRIALS * SAMPLES)
 
@@ -76,10 +84,17 @@ def _adaptation(met: np.ndarray) -> float:
 
 
 def _moves(
-    cell: Cell, x: torch.Tensor, length: float, keys: np.ndarray, delta: float, epsilon: float, rows: np.ndarray
+    cell: Cell,
+    u: Directions,
+    x: torch.Tensor,
+    length: float,
+    keys: np.ndarray,
+    delta: float,
+    epsilon: float,
+    rows: np.ndarray,
 ) -> torch.Tensor:
-    """Adds to x the part of each key's signs that is orthogonal to it, scales back onto the sphere, and pulls."""
-    signs = random_signs(keys[rows], x.shape, x)
+    """Adds to x the part of each key's direction that is orthogonal to it, scales back onto the sphere, and pulls."""
+    signs = u.full(keys[rows])
     along = (signs * x).flatten(1).sum(dim=1).view(-1, 1, 1, 1) / x.new_tensor([max(length**2, 1e-30)])
     shrink = 1 / math.sqrt(1 + delta**2)
     amplitude = shrink * delta * length / math.sqrt(x.numel())

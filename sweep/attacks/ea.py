@@ -19,7 +19,7 @@ import torch
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.settings import BlackBoxSettings, BoundedSettings
 from sweep.kernels.draws import Draws
-from sweep.kernels.evolve import breed, offsets_to_input
+from sweep.kernels.evolve import breed, individuals
 from sweep.kernels.generation import Generation
 from sweep.kernels.tensors import Rows
 from sweep.settings import check_pixel_distance, meant_level, setting
@@ -83,11 +83,8 @@ class Ea(Attack[EaSettings, EaState]):
         # At first every elite is the clean image, so the last of them is scored for all.
         first_asked = np.where(cells.rounds == 0, ELITE - 1, ELITE)
         cell, slot = np.nonzero((np.arange(SLOTS) >= first_asked[:, None]) & (np.arange(SLOTS) < size[:, None]))
-        return Ask(
-            owner=cell,
-            images=lambda rows: offsets_to_input(offsets, cells.clean, cell[rows], slot[rows]),
-            memo=(offsets, size, slot, generation.parent[:, :ELITE]),
-        )
+        memo = offsets, size, slot, generation.parent[:, :ELITE]
+        return Ask.of_levels(cell, lambda rows: individuals(offsets, cells.clean, cell[rows], slot[rows]), memo)
 
     def tell(self, cells: Cells, state: EaState, ask: Ask, answers: Answers) -> bool:
         state.offsets, state.size, slot, elite = ask.memo

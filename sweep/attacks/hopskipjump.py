@@ -4,6 +4,7 @@ It follows the paper's Algorithm 2. `x` is its boundary point x_t, held as noise
 
 Departures: probes are random signs rather than Gaussians; their radius δ is a fixed share of the L2 distance, as in
 ART; L2 steps start longer; the last iteration shrinks to fit the budget; and the result is the nearest point seen.
+The fast variant also draws its probes as `directions.py` says and, untargeted, steps along CGBA's semicircle.
 """
 
 import math
@@ -14,12 +15,13 @@ from typing import Literal
 import numpy as np
 import torch
 
+from sweep.attacks.directions import Directions
 from sweep.attacks.generators import Cell, Checkpoint, Query, Saved, Steps
-from sweep.attacks.label_only import START_TRIES, LabelOnlyAttack, bisect, find_start
+from sweep.attacks.label_only import START_TRIES, LabelOnlyAttack, along_semicircle, bisect, find_start, variant_setting
 from sweep.attacks.settings import with_rounding
 from sweep.attacks.threat import Threat
 from sweep.kernels.distances import norms
-from sweep.kernels.noise import random_signs, upsampled
+from sweep.kernels.noise import upsampled
 from sweep.kernels.tensors import images_per_block, to_device
 from sweep.settings import setting
 
@@ -38,7 +40,10 @@ class HopSkipJump(LabelOnlyAttack):
     default_max_queries, default_iterations = None, 20
 
     norm: Literal["l2", "linf"] = setting("l2", "the distance to minimise")
-    subspace: int = setting(1, "draw probes at 1/subspace of the resolution; 4 suits ImageNet", low=1, high=64)
+    variant: Literal["fast", "paper"] = variant_setting()
+    subspace: int = setting(
+        None, "probe at 1/subspace of the resolution; by default 1, or if fast ever finer", low=1, high=64
+    )
     probes: int = setting(None, "× √t in iteration t; 100 with `iterations` or L∞, else 30", low=1, high=10**6)
     max_probes: int = setting(10_000, "the most probes in one iteration", low=1, high=10**6)
     probe_radius: float = setting(0.1, "as a share of the current L2 distance", low=1e-4, high=1)
@@ -54,28 +59,31 @@ class HopSkipJump(LabelOnlyAttack):
             # Probes are worth nothing without the queries for the step and the bisection that follow them.
             affordable = cell.queries_left + math.floor(math.log2(theta)) - _USUAL_HALVINGS
             count = max(1, min(int(self.probes * math.sqrt(saved.t)), self.max_probes, affordable))
-            v = yield from self.estimate_direction(cell, saved.x, count)
-            beyond = yield from self.step_along(cell, saved.x, v, saved.t)
-            saved.x = yield from bisect(cell, beyond, theta)
+            v = yield from self.estimate_direction(cell, saved.x, count, saved.t)
+            if self.variant == "fast" and self.norm == "l2" and cell.start is None:
+                saved.x = yield from along_semicircle(cell, saved.x, v, theta)
+            else:
+                beyond = yield from self.step_along(cell, saved.x, v, saved.t)
+                saved.x = yield from bisect(cell, beyond, theta)
             saved.t += 1
             cell.end_iteration()
 
-    def estimate_direction(self, cell: Cell, x: torch.Tensor, count: int) -> Steps:
+    def estimate_direction(self, cell: Cell, x: torch.Tensor, count: int, t: int) -> Steps:
         """Gives the direction v into the adversarial side, from the labels of `count` probes u around x."""
-        channels, height, width = shape = cell.clean.shape
-        coarse = channels, math.ceil(height / self.subspace), math.ceil(width / self.subspace)
+        shape, so_far = x.shape, int(self.probes * t**1.5 * 2 / 3)
+        u = Directions.fast(x, so_far, self.subspace) if self.variant == "fast" else Directions(x, self.subspace)
         centre, delta = cell.image(x), self.probe_radius * norms(x[None])[0, 0].item() / math.sqrt(shape.numel())
-        sums, counts = x.new_zeros((2, *coarse)), np.zeros(2, dtype=np.int64)  # of the probes that miss, and that meet
+        sums, counts = x.new_zeros((2, *u.coarse_shape)), np.zeros(2, dtype=np.int64)  # of misses, and of hits
         for first in range(0, count, _PROBES_A_QUERY):
             keys = cell.keys("probes", min(_PROBES_A_QUERY, count - first))
 
             def probes(rows: np.ndarray, keys: np.ndarray = keys) -> torch.Tensor:
-                return upsampled(random_signs(keys[rows], coarse, x).mul_(delta), shape).add_(centre).clamp_(0, 1)
+                return upsampled(u.coarse(keys[rows]).mul_(delta), shape).add_(centre).clamp_(0, 1)
 
             met = (yield Query(probes, len(keys))).met.astype(np.int64)
             # The probes are made again rather than kept, a few at a time.
             for rows in np.array_split(np.arange(len(keys)), math.ceil(len(keys) / images_per_block(sums))):
-                sums.index_add_(0, to_device(x, met[rows]), random_signs(keys[rows], coarse, x))
+                sums.index_add_(0, to_device(x, met[rows]), u.coarse(keys[rows]))
             counts += np.bincount(met, minlength=2)
         # Up to a positive factor, this difference of means is the paper's estimate with its baseline subtracted.
         missed, hit = sums / to_device(x, counts.clip(1)).view(2, 1, 1, 1)
@@ -92,6 +100,8 @@ class HopSkipJump(LabelOnlyAttack):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self.fill("variant", self.variant or ("paper" if self.iterations or self.norm == "linf" else "fast"))
+        self.fill("subspace", self.subspace or (1 if self.variant == "paper" else None))
         if self.probes is None:
             # On equal queries, more and rougher steps get nearer; but L∞ takes the estimate's sign, which needs more.
             self.fill("probes", 100 if self.iterations or self.norm == "linf" else 30)

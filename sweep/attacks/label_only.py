@@ -1,13 +1,16 @@
-"""What the label-only attacks share: finding a first adversarial image, and bisecting from one to the boundary."""
+"""What the label-only attacks share: finding a first adversarial image, and searching from one for the boundary."""
 
+import math
 from abc import ABC
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from sweep.attacks.base import Feedback, Stop
 from sweep.attacks.generators import Cell, GeneratorAttack, GiveUp, Query, Steps
 from sweep.kernels.noise import random_uniform
+from sweep.settings import setting
 
 START_TRIES = 100
 _BLOCK_SIDES = 1, 2, 4, 8, 16, 32
@@ -22,6 +25,10 @@ class LabelOnlyAttack(GeneratorAttack, ABC):
 
     feedback = Feedback.LABELS
     stops_at_goal = False
+
+
+def variant_setting() -> Any:
+    return setting(None, 'by default "paper" with `iterations`, and "fast" with `max_queries` alone', added="paper")
 
 
 def find_start(cell: Cell) -> Steps:
@@ -52,3 +59,23 @@ def bisect(cell: Cell, noise: torch.Tensor, tolerance: float) -> Steps:
         else:
             low = middle
     return cell.keep(cell.image(cell.threat.shrunk(noise, high, distance)))
+
+
+def along_semicircle(cell: Cell, x: torch.Tensor, normal: torch.Tensor, tolerance: float) -> Steps:
+    """CGBA's step (Reza et al., 2023): gives the nearest adversarial point on the semicircle from x toward the normal.
+
+    The semicircle has x as its diameter, so it meets a flat boundary at the point nearest to the clean image.
+    """
+    radius = cell.distance(x)
+    across = normal - x * ((normal * x).sum() / radius**2)
+    across *= radius / across.norm().clamp(min=1e-20)
+    low, high, found = 0.0, math.pi / 2, None
+    while (high - low) * math.sin(high) > tolerance:
+        angle = (low + high) / 2
+        if (
+            yield Query(image := cell.image((x * math.cos(angle) ** 2).add_(across, alpha=math.sin(2 * angle) / 2)))
+        ).met:
+            low, found = angle, image
+        else:
+            high = angle
+    return (yield from bisect(cell, x, tolerance)) if found is None else cell.keep(found)

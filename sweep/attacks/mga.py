@@ -16,7 +16,7 @@ import torch
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.attacks.settings import BlackBoxSettings, BoundedSettings, SurrogateSettings, eps_setting
 from sweep.kernels.noise import are_below, random_shorts, random_signs, random_uniform
-from sweep.kernels.tensors import Rows, per_image, take, to_device
+from sweep.kernels.tensors import Rows, per_image, put, take, to_device
 from sweep.settings import setting
 
 POPULATION = 5
@@ -99,11 +99,11 @@ class Mga(Attack[MgaSettings, MgaState]):
             return take(state.transfer.levels.flatten(0, 1), climbing[rows]).div_(255)
 
         def individuals(rows: np.ndarray) -> torch.Tensor:
-            return take(state.pixels.flatten(0, 1), scored[rows]).float().div_(255)
+            return take(state.pixels.flatten(0, 1), scored[rows])
 
         return Ask.join(
             Ask(climbing // POPULATION, starts, climbing, of_surrogates=True),
-            Ask(scored // POPULATION, individuals, (scored, pair)),
+            Ask.of_levels(scored // POPULATION, individuals, (scored, pair)),
         )
 
     def tell(self, cells: Cells, state: MgaState, ask: Ask, answers: Answers) -> np.ndarray:
@@ -148,7 +148,7 @@ def _cross_over_and_mutate(cells: Cells, state: MgaState, winner: np.ndarray, lo
         below(kept_and_flipped + crossover) ^ below(kept_and_flipped), take(pixels, winner), take(pixels, loser)
     )
     child ^= take(state.low, cell).bitwise_xor_(take(state.high, cell)).mul_(below(mutation).view(torch.uint8))
-    pixels.index_copy_(0, to_device(pixels, loser), child)
+    put(pixels, loser, child)
     state.fitness.flat[loser] = np.nan
 
 

@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-import scipy.fft
 import torch
 
 from sweep.attacks.base import Answers, Ask, Cells, Feedback, FloatAttack
 from sweep.attacks.settings import BlackBoxSettings, with_rounding
-from sweep.kernels.tensors import Rows, per_image, take, to_device
+from sweep.kernels.draws import as_uniform
+from sweep.kernels.tensors import Rows, per_image, put, take
 from sweep.settings import check_pixel_distance, setting
 
 
@@ -62,17 +62,18 @@ class Simba(FloatAttack[SimbaSettings, SimbaState]):
     feedback = Feedback.SCORES
 
     def start(self, cells: Cells, settings: Sequence[SimbaSettings]) -> SimbaState:
-        _, row, column = np.indices(cells.shape).reshape(3, -1)
-        is_dct = np.array([each.basis == "dct" for each in settings])
-        first, stride = np.array([(each.frequencies, each.stride) for each in settings]).T[..., None]
-        band = np.maximum((np.maximum(row, column) - first) // stride + 1, 0) * is_dct[:, None]
+        order = np.zeros((len(cells), cells.shape.numel()), dtype=np.int32)
+        for row, each in enumerate(settings):
+            reachable, band = _directions(cells.shape, each)
+            shuffle = as_uniform(cells.span(row, row + 1).draws().bits_at("order", reachable))[0]
+            order[row, : len(reachable)] = reachable[np.argsort(band + shuffle)]
         return SimbaState(
             images=cells.clean / 255,
             score=np.full(len(cells), -np.inf, dtype=np.float32),
             met=np.zeros(len(cells), dtype=bool),
             step=np.array([each.step for each in settings]),
-            is_dct=is_dct,
-            order=np.argsort(band + cells.draws().uniform("order", len(row)), axis=1).astype(np.int32),
+            is_dct=np.array([each.basis == "dct" for each in settings]),
+            order=order,
             is_second_try=np.zeros(len(cells), dtype=bool),
         )
 
@@ -112,13 +113,26 @@ class Simba(FloatAttack[SimbaSettings, SimbaState]):
         return np.where(state.met, 0.0, np.inf)
 
 
+@functools.lru_cache(16)
+def _directions(shape: torch.Size, settings: SimbaSettings) -> tuple[np.ndarray, np.ndarray]:
+    """Gives the directions of the bands that the budget can reach, and the band of each."""
+    _, row, column = np.indices(shape).reshape(3, -1)
+    band = np.maximum((np.maximum(row, column) - settings.frequencies) // settings.stride + 1, 0)
+    band *= settings.basis == "dct"
+    most = min(settings.iterations or settings.query_bound, len(band) - 1)
+    reachable = np.flatnonzero(band <= np.partition(band, most)[most])
+    return reachable, band[reachable]
+
+
 def _with_planes(images: torch.Tensor, rows: np.ndarray, channel: np.ndarray, planes: torch.Tensor) -> torch.Tensor:
-    images.view(-1, *planes.shape[1:]).index_copy_(0, to_device(images, rows * images.shape[1] + channel), planes)
+    put(images.view(-1, *planes.shape[1:]), rows * images.shape[1] + channel, planes)
     return images
 
 
 @functools.cache
 def _bases(side: int, device: torch.device) -> torch.Tensor:
     """The pixel basis of one axis, and below it the DCT's. A direction is the outer product of two rows."""
+    from scipy.fft import idct  # It is slow to import, and every worker imports this file.
+
     pixels = np.eye(side)
-    return torch.tensor(np.vstack([pixels, scipy.fft.idct(pixels, norm="ortho")]), dtype=torch.float32, device=device)
+    return torch.tensor(np.vstack([pixels, idct(pixels, norm="ortho")]), dtype=torch.float32, device=device)

@@ -8,6 +8,7 @@ Departures: a square can touch the last row and column, which the authors' leave
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ import torch
 from sweep.attacks.base import Answers, Ask, Attack, AttackKind, Cells, Feedback
 from sweep.attacks.settings import BlackBoxSettings, NormSettings
 from sweep.attacks.square_l2 import SquareL2, square_sides
-from sweep.kernels.tensors import Rows, as_input, take, to_device, view_rows
+from sweep.kernels.tensors import Rows, put, take, to_device, view_rows
 from sweep.settings import setting
 
 
@@ -82,12 +83,12 @@ class Square(Attack[SquareSettings, SquareState]):
         after = torch.where(to_device(after, cells.rounds > 0).view(-1, 1, 1), after, before)
         candidates = state.pixels.flatten(2).scatter(2, window, after).view_as(state.pixels)
         everyone = np.arange(len(cells))
-        return Ask(everyone, lambda rows: as_input(view_rows(candidates, rows)), candidates, least_margin=state.margin)
+        return Ask.of_levels(everyone, partial(view_rows, candidates), candidates, least_margin=state.margin)
 
     def tell(self, cells: Cells, state: SquareState, ask: Ask, answers: Answers) -> np.ndarray:
         assert answers.margin is not None
         if len(cell := np.flatnonzero(answers.margin > state.margin)):
-            state.pixels.index_copy_(0, to_device(state.pixels, cell), take(ask.memo, cell))
+            put(state.pixels, cell, take(ask.memo, cell))
             state.margin[cell] = answers.margin[cell]
         return cells.rounds > 0
 

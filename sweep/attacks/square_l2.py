@@ -14,7 +14,7 @@ import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
 from sweep.kernels.distances import norms
-from sweep.kernels.tensors import Rows, per_image, take, to_device, view_rows
+from sweep.kernels.tensors import Rows, per_image, put, take, to_device, view_rows
 
 # A square's area halves at each of these shares of the schedule.
 _HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000]) / 10_000
@@ -86,7 +86,7 @@ class SquareL2(Attack[Any, SquareL2State]):
     def tell(self, cells: Cells, state: SquareL2State, ask: Ask, answers: Answers) -> np.ndarray:
         assert answers.margin is not None
         if len(cell := np.flatnonzero(answers.margin > state.margin)):
-            state.noise.index_copy_(0, to_device(state.noise, cell), take(ask.memo, cell))
+            put(state.noise, cell, take(ask.memo, cell))
             state.margin[cell] = answers.margin[cell]
         return cells.rounds > 0
 

@@ -9,7 +9,7 @@ import torch
 from sweep.attacks.base import Ask, Cells
 from sweep.attacks.settings import AttackSettings
 from sweep.kernels.distances import norms
-from sweep.kernels.tensors import Rows, take, to_device
+from sweep.kernels.tensors import Rows, put, take, to_device
 
 UNLIMITED = 2**62
 _POINTS_PER_DOUBLING = 4
@@ -52,20 +52,20 @@ class Ledger(Rows):
         if len(better := np.flatnonzero(better)):
             best_first = better[np.lexsort((-score[better], ~met[better]))]
             champion = np.sort(best_first[np.unique(owner[best_first], return_index=True)[1]])
-            self.best[to_device(self.best, owner[champion])] = _levels(ask.images(champion))
+            put(self.best, owner[champion], _levels(ask, champion))
             self.best_score[owner[champion]], self.best_met[owner[champion]] = score[champion], met[champion]
 
     def keep_nearest(self, cells: Cells, ask: Ask, met: np.ndarray) -> np.ndarray:
         """Keeps each success that is nearer, in an ask of at most one image a cell. Gives the cells that improved."""
         cell = ask.owner[met]
         if len(cell):
-            levels = _levels(ask.images(np.flatnonzero(met)))
+            levels = _levels(ask, np.flatnonzero(met))
             l2, linf = norms(levels.double() - take(cells.clean, cell)).cpu().numpy().T
             # In levels, L∞ is a whole number and L2 is far below a billion, so L2 only breaks ties.
             distance = l2 + 1e9 * linf * ~cells.threat.is_l2[cell]
             nearer = np.flatnonzero(distance < self.best_distance[cell])
             cell = cell[nearer]
-            self.best[to_device(self.best, cell)] = take(levels, nearer)
+            put(self.best, cell, take(levels, nearer))
             self.best_met[cell], self.best_distance[cell] = True, distance[nearer]
         return cell
 
@@ -91,8 +91,8 @@ def places_in_cell(owner: np.ndarray) -> np.ndarray:
     return places
 
 
-def _levels(images: torch.Tensor) -> torch.Tensor:
-    return images.mul(255).round_().to(torch.uint8)
+def _levels(ask: Ask, rows: np.ndarray) -> torch.Tensor:
+    return ask.levels(rows) if ask.levels else ask.images(rows).mul(255).round_().to(torch.uint8)
 
 
 def _trace_point(queries: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Answers an ask: makes its images a block at a time, and runs them through the model in batches."""
 
 import logging
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -177,8 +177,8 @@ class Oracle:
         # A back end is built only once it has images to take.
         if not len(rows):
             return
-        logits = []
-        for some, images in self._batches(own.ask, rows, self._runner.backend("scores", precision)):
+        logits, make = [], own.ask.images if self.is_defended else own.ask.levels or own.ask.images
+        for some, images in self._batches(make, rows, self._runner.backend("scores", precision)):
             logits.append(self._runner.score(self._defended(images, own.keys[some]), precision))
             self.queries += len(some) * counts
             yield
@@ -197,7 +197,7 @@ class Oracle:
         backend, logits, losses = runner.backend("gradients", precision), [], own.ask.each("loss")
         if own.gradient is None:
             own.gradient = torch.zeros((len(own.keys), *runner.shape), device=runner.device)
-        for some, images in self._batches(own.ask, rows, backend):
+        for some, images in self._batches(own.ask.images, rows, backend):
             if self.defense.is_random:
                 batch, slopes = yield from self._expectation(own, some, images, runner, precision)
             else:
@@ -304,12 +304,14 @@ class Oracle:
         means = [each.mean(dim=0) for each in torch.cat(logits).split(eot.tolist())]
         return torch.stack(means), gradient.div_(per_image(gradient, eot))
 
-    def _batches(self, ask: Ask, rows: np.ndarray, backend: Backend) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
+    def _batches(
+        self, make: Callable[[np.ndarray], torch.Tensor], rows: np.ndarray, backend: Backend
+    ) -> Iterator[tuple[np.ndarray, torch.Tensor]]:
         size = backend.batch_size
         block = size * max(1, BLOCK_VALUES // (size * self._runner.shape.numel()))
         for start in range(0, len(rows), block):
             chosen = rows[start : start + block]
-            images = ask.images(chosen)
+            images = make(chosen)
             yield from ((chosen[at : at + size], images[at : at + size]) for at in range(0, len(chosen), size))
 
 

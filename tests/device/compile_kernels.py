@@ -9,10 +9,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 POINTERS = {
-    "i64": "recipe chosen",
+    "i64": "recipe keys",
     "i8": "moves",
     "u8": "population clean children",
-    "fp32": "images levels gradient steps bounds stepped",
+    "fp32": "signs levels gradient steps bounds stepped",
 }
 TYPES = {name: f"*{kind}" for kind, names in POINTERS.items() for name in names.split()} | {"BLOCK": "constexpr"}
 

@@ -9,13 +9,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sweep.kernels.draws import Draws
-from sweep.kernels.evolve import _breed_with_torch, _input_with_torch, breed, offsets_to_input
+from sweep.kernels.evolve import _breed_with_torch, breed, individuals
 from sweep.kernels.generation import MUTATIONS, Generation
+from sweep.kernels.noise import random_signs
 from sweep.kernels.sign_step import sign_step
+from sweep.kernels.tensors import as_input
 from sweep.testing.harness import DEVICE
 
 pytest.importorskip("triton")
-from sweep.kernels.evolve_triton import breed_triton, to_input_triton
+from sweep.kernels.evolve_triton import breed_triton
+from sweep.kernels.noise_triton import signs_triton
 from sweep.kernels.sign_step_triton import sign_step_triton
 
 shapes = st.sampled_from([(1, 1, 1), (1, 7, 5), (3, 17, 31), (3, 32, 32)])
@@ -93,9 +96,15 @@ def test_offsets_become_exactly_the_judges_input(shape, seed):
     population, clean, pixels = random_population(rng, shape, np.array([3, 255]))
     cell, slot = rng.integers(0, 2, 5), rng.integers(0, 4, 5)
     expected = torch.from_numpy(pixels[cell, slot].astype(np.uint8)) / 255
-    assert torch.equal(offsets_to_input(torch.from_numpy(population), torch.from_numpy(clean), cell, slot), expected)
-    for form in (to_input_triton, _input_with_torch):
-        assert torch.equal(form(*on_device(population, clean), cell, slot).cpu(), expected)
+    assert torch.equal(as_input(individuals(*on_device(population, clean), cell, slot)).cpu(), expected)
+
+
+@few
+@given(shapes, seeds)
+def test_fused_signs_are_the_cpus(shape, seed):
+    keys = np.random.default_rng(seed).integers(0, 2**64, 3, dtype=np.uint64)
+    expected = random_signs(keys, shape, torch.zeros(1)).flatten(1)
+    assert torch.equal(signs_triton(keys, expected.shape[1], torch.zeros(1, device=DEVICE)).cpu(), expected)
 
 
 @few

@@ -21,7 +21,7 @@ def test_every_kernel_compiles(capability, tmp_path):
     pytest.importorskip("triton")
     output = python("-m", "tests.device.compile_kernels", capability, TRITON_INTERPRET="0", TRITON_HOME=str(tmp_path))
     sizes = dict(line.split() for line in output.splitlines())
-    assert {"mark_kernel", "breed_kernel", "offsets_kernel", "sign_step_kernel"} <= set(sizes)
+    assert {"mark_kernel", "breed_kernel", "signs_kernel", "sign_step_kernel"} <= set(sizes)
     assert all(int(size) > 1000 for size in sizes.values())
 
 
