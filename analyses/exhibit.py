@@ -1,7 +1,14 @@
+"""One table or figure of the report."""
+
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import polars as pl
-from matplotlib.figure import Figure
+
+if TYPE_CHECKING:  # The end of a run prints tables, and must not wait for matplotlib.
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class SimulatedPool(Pool):
             mock.patch.object(Executor, "_pool", self),
             mock.patch("sweep.driver.scheduler.IDLE_SECONDS", 1e9),
         ):
-            return sweep.run(job, out)
+            return sweep.run(job, out, workers=self.size)
 
     def stop(self, worker: int) -> None:
         raise RuntimeError("a simulated worker timed out")

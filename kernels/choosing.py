@@ -42,7 +42,7 @@ class Chooser:
 
     def __init__(self, forms: Forms, example: torch.Tensor, largest_batch: int, exported: Path | None) -> None:
         self._forms, self._example, self._largest_batch, self._exported = forms, example, largest_batch, exported
-        self._is_gpu, self._threads = example.is_cuda, torch.get_num_threads()
+        self._is_gpu = example.is_cuda
 
     def backend(self, use: Use, precision: str, *, may_trace: bool) -> Backend | None:
         """Gives the back end for a precision. For "auto" that is a reduced one, or None if none is worth using."""
@@ -69,7 +69,7 @@ class Chooser:
 
     def _file(self, use: Use, precision: str) -> Path | None:
         device = torch.cuda.get_device_name(self._example.device) if self._is_gpu else torch.cpu.get_capabilities()
-        facts = _REVISION, use, precision, device, self._threads, self._largest_batch
+        facts = _REVISION, use, precision, device, self._largest_batch
         digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
         return self._exported and self._exported.with_name(f"{self._exported.stem}-{digest}.json")
 

@@ -1,6 +1,8 @@
 """Tells a lack of memory from other errors, and gives freed memory back."""
 
+import ctypes
 import gc
+import platform
 import re
 
 import torch
@@ -34,3 +36,11 @@ def release_memory() -> None:
     """
     gc.collect()
     torch.cuda.empty_cache()
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from giving image-sized blocks back, since faulting them in again can halve a small model's speed."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # their numbers in malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)

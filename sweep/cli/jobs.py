@@ -20,6 +20,7 @@ from sweep.driver.run import default_store, run_study
 from sweep.errors import InputError
 from sweep.job.job import Job
 from sweep.job.load import load_job
+from sweep.kernels.memory import keep_freed_memory
 from sweep.planning.datasets import DatasetNotGiven
 from sweep.planning.estimate import Estimate, estimate
 from sweep.planning.plan import Plan, bounds_without_images, plan_job
@@ -36,6 +37,7 @@ _MOST_ROWS, _ROWS_OF_MANY = 24, 12  # so that a wide grid's summary fits a scree
 def run_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], options: WorkerOptions) -> bool:
     """Runs jobs in turn, prints their summaries, and says whether every cell is done."""
     complete = True
+    keep_freed_memory()
     # All are checked first, so that a mistake in the last job shows before the first has run for days.
     for study in [Study(job) for job in _load(names, overrides)]:
         try:

@@ -1,12 +1,10 @@
 """The Ray actor that runs a Worker in a process of its own."""
 
-import ctypes
 import dataclasses
 import hashlib
 import importlib.machinery
 import importlib.util
 import os
-import platform
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -63,14 +61,11 @@ def start_worker(lifetime: ExitStack, device: str, threads: int, memory_share: f
     # A local session gives Ray a private home, but compilers' and models' caches belong in the user's.
     if home := os.environ.get("SWEEP_HOME"):
         os.environ["HOME"] = home
-    # glibc gives image-sized blocks back to the kernel, and faulting them in again can halve a small model's speed.
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3  # their numbers in malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**29)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
     from sweep.engine.worker import Worker
+    from sweep.kernels.memory import keep_freed_memory
     from sweep.kernels.spinning import no_spinning_when_busy
 
+    keep_freed_memory()
     worker = Worker(device, threads, memory_share)
     lifetime.enter_context(no_spinning_when_busy())
     return worker

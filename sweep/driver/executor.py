@@ -2,12 +2,14 @@
 
 import functools
 import tempfile
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import IO, Any, Self
 
 from sweep.driver.clean_images import CleanImages
+from sweep.driver.head_start import HeadStart, suits
 from sweep.driver.options import WorkerOptions
 from sweep.driver.pool import LocalPool, Pool
 from sweep.driver.progress import Progress
@@ -27,6 +29,9 @@ class Executor(ExitStack):
         super().__init__()
         self._study, self._writer, self._progress, self._options = study, writer, progress, options
         self._scheduler: Scheduler | None = None
+        self._is_scheduling_the_pool = False
+        # A driver that died may have been killed by a task, which only a worker of its own can outlive.
+        self._head_start = HeadStart(progress) if suits(study.job, options) and not writer.was_left_open else None
         self._pickles: dict[str, IO[bytes]] = {}
         self._names = progress.model_names
         self._expected_tasks = 1
@@ -51,23 +56,45 @@ class Executor(ExitStack):
         if not any(queues):
             return
         self.expect(len(queues))
+        # Trained weights depend on the count of threads, so training does not change workers midway.
+        if self._head_start and not tasks and self._run_in_driver(stage, queues, self._head_start):
+            return
+        self._head_start = None
         later_tasks = self._expected_tasks if prepares else 0
         # Ray and its workers start while the models are being built.
         with ThreadPoolExecutor(1) as aside:
             first_models = aside.submit(self._freeze_models, queues[0].lane.models)
-            if self._pool.split_cores(tasks or self._expected_tasks) or self._scheduler is None:
-                patience = self._options.patience
-                self._scheduler = Scheduler(self._pool, self._shared, self._writer, self._progress, patience)
+            if self._pool.split_cores(tasks or self._expected_tasks) or not self._is_scheduling_the_pool:
+                self._scheduler = self._scheduler_for(self._pool, self._shared)
+                self._is_scheduling_the_pool = True
             self._pool.request(max(later_tasks, sum(map(len, queues))))
         first_models.result()
-        self._freeze_models(name for queue in queues for name in queue.lane.models)
-        self._progress.begin(stage, queues)
-        self._scheduler.run(queues, later_tasks)
+        self._schedule(stage, queues, later_tasks)
         self._progress.end()
 
-    def _share(self, name: str) -> Any:
+    def _run_in_driver(self, stage: str, queues: list[Queue], head_start: HeadStart) -> bool:
+        """Says whether the stage was finished before the head start was over."""
+        self._scheduler = self._scheduler or self._scheduler_for(LocalPool("cpu"), self._pickled)
+        self._schedule(stage, queues, until=functools.partial(head_start.is_over, time.monotonic()))
+        if not any(queues):
+            self._progress.end()
+        return not any(queues)
+
+    def _scheduler_for(self, pool: Pool, model: Callable[[str], Any]) -> Scheduler:
+        return Scheduler(pool, model, self._writer, self._progress, self._options.patience)
+
+    def _schedule(self, stage: str, queues: list[Queue], later_tasks: int = 0, **limit: Any) -> None:
+        assert self._scheduler is not None
+        self._freeze_models(name for queue in queues for name in queue.lane.models)
+        self._progress.begin(stage, queues)
+        self._scheduler.run(queues, later_tasks, **limit)
+
+    def _pickled(self, name: str) -> bytes:
         self._pickles[name].seek(0)
-        return self._pool.share(self._pickles[name].read())
+        return self._pickles[name].read()
+
+    def _share(self, name: str) -> Any:
+        return self._pool.share(self._pickled(name))
 
     @functools.cached_property
     def _pool(self) -> Pool:

@@ -70,8 +70,10 @@ class Progress:
         if stage != self.stage:
             self._printed_at = 0.0
         self.stage = stage
-        self._tallies = {queue: _Tally(len(queue), queue.query_bound) for queue in queues}
-        self._working_since = math.inf
+        # A stage that the driver began goes on with its counts when workers take it over.
+        if queues and list(queues) != list(self._tallies):
+            self._tallies = {queue: _Tally(len(queue), queue.query_bound) for queue in queues}
+            self._working_since = math.inf
         self._history = deque([(time.monotonic(), self._queries)])
         self._show()
 
@@ -126,7 +128,14 @@ class Progress:
         return ", ".join([*parts, *self._time_left()])
 
     def _time_left(self) -> list[str]:
-        """Estimates it. A lane is expected to go on as its finished tasks did, but only while its budget lasts."""
+        seconds, by_budget = self.seconds_left()
+        return [f"{'up to' if by_budget else 'about'} {duration(seconds)} left"] if seconds else []
+
+    def seconds_left(self) -> tuple[float, bool]:
+        """Estimates the stage's, and says whether that assumes that some attacks use their whole budget.
+
+        A lane is expected to go on as its finished tasks did, but only while its budget lasts.
+        """
         tallies = self._tallies.values()
         overall = sum(each.seconds for each in tallies) / max(1, sum(each.queries for each in tallies))
         seconds, by_budget = 0.0, False
@@ -137,4 +146,4 @@ class Progress:
             is_usual = tally.done >= _ENOUGH_TO_AVERAGE and (usual < budget or not tally.query_bound)
             seconds += usual if is_usual else budget
             by_budget |= not is_usual and tally.query_bound > 0
-        return [f"{'up to' if by_budget else 'about'} {duration(seconds / self._workers)} left"] if seconds else []
+        return seconds / self._workers, by_budget

@@ -66,11 +66,14 @@ class Scheduler:
         self._parked = 0  # retired workers, which are kept idle so that no new one starts in their places
         self._workers_changed_at = 0.0
 
-    def run(self, queues: list[Queue], later_tasks: int = 0) -> None:
-        """Returns when every task is done. On Ctrl-C or SIGTERM, saves what is running and raises KeyboardInterrupt."""
+    def run(self, queues: list[Queue], later_tasks: int = 0, until: Callable[[], bool] = lambda: False) -> None:
+        """Returns when every task is done, or when `until` holds, with the unfinished ones back in their queues.
+
+        On Ctrl-C or SIGTERM, saves what is running and raises KeyboardInterrupt.
+        """
         self._had_workers_at, self._tasks_a_turn, next_resize = time.monotonic(), 0, 0.0
         with deferred_interrupts() as interrupted:
-            while not interrupted.is_set():
+            while not interrupted.is_set() and not until():
                 self._queues = [queue for queue in queues if queue]
                 self._park_the_retired()
                 for worker in self._workers.values():
@@ -88,7 +91,9 @@ class Scheduler:
             for worker in self._workers.values():
                 self._release(worker)
             deadline = time.monotonic() + _SAVING_SECONDS
-            while any(worker.orders for worker in self._workers.values()) and time.monotonic() < deadline:
+            while any(worker.orders for worker in self._workers.values()):
+                if interrupted.is_set() and time.monotonic() > deadline:
+                    break
                 self._collect()
 
     def _resize_pool(self, later_tasks: int) -> None:

@@ -6,6 +6,7 @@ Parquet's page checksums leave out the footer and the pages' headers, and Polars
 import json
 import zlib
 from collections.abc import Mapping
+from typing import cast
 
 _LABEL, _DIGITS = b"advsweep crc32 ", 8
 BLANK = _LABEL.decode() + "-" * _DIGITS  # written where the format has room for text, and then filled in
@@ -13,8 +14,10 @@ BLANK = _LABEL.decode() + "-" * _DIGITS  # written where the format has room for
 
 def filled_in(content: bytes) -> bytes:
     """Gives the content with its checksum in place of its last BLANK."""
-    at, view = content.rindex(BLANK.encode()) + len(_LABEL), memoryview(content)
-    return b"".join([view[:at], _checksum(view, at), view[at + _DIGITS :]])
+    whole = bytearray(content)
+    at = whole.rindex(BLANK.encode()) + len(_LABEL)
+    whole[at : at + _DIGITS] = _checksum(memoryview(whole), at)
+    return cast(bytes, whole)  # It is only ever written, and a part is too large to copy for its type.
 
 
 def has_checksum(content: bytes) -> bool:

@@ -11,7 +11,7 @@ import safetensors
 from sweep.store import checksums, journal, parquet_files
 from sweep.store.contents import Contents
 from sweep.store.job_lists import JobList
-from sweep.store.layout import CONTENTS, MARKER, NAMES_IN, Damaged, Layout, for_each, version_of
+from sweep.store.layout import CONTENTS, MARKER, NAMES_IN, Damaged, Layout, for_each, last_number, number_of, version_of
 from sweep.store.parquet_files import DECODING_ERRORS
 from sweep.store.parts import PARTS_AT_ONCE, encode_part, scan, scan_parts, scan_sources
 from sweep.store.stored_images import ids_in_part, image_ids
@@ -52,6 +52,8 @@ def _mend_files(writer: Writer) -> list[str]:
         lost += [] if version else [MARKER]
         writer.write(MARKER, json.dumps({"format": FORMAT_VERSION}).encode())
 
+    _drop_uncommitted(writer)
+
     # A snapshot is checked when it is used, and its loss costs only time.
     present = {file: info for folder in NAMES_IN.keys() - {"snapshots"} for file, info in layout.files(folder).items()}
     # An object on S3 cannot change without getting a new time, so it is fetched for this only once.
@@ -72,6 +74,17 @@ def _mend_files(writer: Writer) -> list[str]:
     for file in damaged:
         _set_aside(writer, file)
     return lost + sorted(gone)
+
+
+def _drop_uncommitted(writer: Writer) -> None:
+    """Deletes images that were written straight into a part by a driver that died before it wrote their rows."""
+    layout = writer.layout
+    committed = max(last_number(layout.entries()), last_number(layout.parts("results")))
+    for part in (part for table in IMAGE_TABLES for part in layout.parts(table)):
+        # Without its record, a store is tidied anyway.
+        if number_of(part) > committed and writer.contents.files and part not in writer.contents.files:
+            writer.lease.check()
+            layout.delete(part)
 
 
 def _survey(layout: Layout) -> Contents:

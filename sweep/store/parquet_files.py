@@ -1,6 +1,5 @@
 """Parquet files with checksums: of the whole, of each page, and of the pieces that a reader may want alone."""
 
-import io
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ DECODING_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException, OSErr
 
 def encode(table: pa.Table, pieces: Mapping[str, int], row_group_size: int | None = None, **options: Any) -> bytes:
     """Writes Parquet. `pieces` has the checksum of what each piece decodes to, and goes in the footer."""
-    with pq.ParquetWriter(file := io.BytesIO(), table.schema, write_page_checksum=True, **options) as writer:
+    with pq.ParquetWriter(file := pa.BufferOutputStream(), table.schema, write_page_checksum=True, **options) as writer:
         writer.write_table(table, row_group_size)
         writer.add_key_value_metadata({"pieces": json.dumps(pieces), "checksum": checksums.BLANK})
     return checksums.filled_in(file.getvalue())

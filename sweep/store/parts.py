@@ -13,7 +13,7 @@ from sweep.store.layout import Layout, for_each
 from sweep.store.tables import IMAGE_TABLES, TABLES
 
 PARTS_AT_ONCE = 4  # Each is in memory while it is checked.
-_IMAGE_GROUP_BYTES = 2**21
+_IMAGE_GROUP_BYTES, _WORTH_COMPRESSING = 2**21, 0.75
 
 
 def scan(layout: Layout, table: str) -> pl.LazyFrame:
@@ -56,7 +56,11 @@ def encode_part(table: str, rows: pl.DataFrame) -> bytes:
     size = max(1, _IMAGE_GROUP_BYTES * len(rows) // max(1, int(rows.estimated_size())))
     pieces = {str(group): images_checksum(some) for group, some in enumerate(rows.iter_slices(size))}
     pieces["ids"] = ids_checksum(rows.to_series())
-    return parquet_files.encode(rows.to_arrow(), pieces, size, compression="zstd", use_dictionary=False)
+    # Photos with noise on them shrink by a tenth or so, which is not worth most of the driver's time.
+    sample = b"".join(rows["pixels"].gather_every(max(1, len(rows) // 4)).drop_nulls())
+    compression = "zstd" if len(pa.compress(sample, "zstd")) < _WORTH_COMPRESSING * len(sample) else "none"
+    options = {"compression": compression, "use_dictionary": False, "write_statistics": rows.columns[:1]}
+    return parquet_files.encode(rows.to_arrow(), pieces, size, **options)
 
 
 def ids_checksum(ids: pl.Series) -> int:

@@ -24,14 +24,15 @@ from sweep.store.lease import Lease
 from sweep.store.parts import encode_part, scan
 from sweep.store.reduced import with_reduced_ids
 from sweep.store.snapshots import Snapshots
-from sweep.store.tables import JOB_CELLS, JOB_PROBES, TABLES, frame
+from sweep.store.tables import IMAGE_TABLES, JOB_CELLS, JOB_PROBES, TABLES, frame
 
 # Pruning deletes this file first, so that on a full disk it has room for its claim and its record.
 RESERVE, _RESERVE_BYTES = f"{DRAFTS}/advsweep-reserve", 2**17
 COMMIT_SECONDS = 2.0
 SEAL_SECONDS = 1800.0
 SEAL_BYTES = 2**28
-_PENDING_BYTES = 2**26
+_PENDING_BYTES = 2**26  # start a commit; twice as many wait for it
+BULK_BYTES = 2**25  # of one table's images, which then skip the journal
 _ROW_BYTES = 1000  # about, as a Python dict
 
 Rows = Mapping[str, list[dict[str, Any]]]
@@ -67,11 +68,12 @@ class Writer:
         self._thread = threading.Thread(target=self._keep_committing, name="store-writer", daemon=True)
 
     def start(self) -> None:
-        """Seals what an earlier run left in the journal."""
+        """Seals what an earlier run left in the journal, which is nothing unless it was killed."""
         layout = self.layout
         self._stored = Snapshots(layout)
         self._saved = set(self._stored.file_of)
         self._number, self._unsealed = last_number(layout.entries()), defaultdict(list)
+        self.was_left_open = self._number > 0
         for table in TABLES:
             parts, rows = journal.parts_and_unsealed(layout, table)
             self._number = max(self._number, last_number(list(parts)))
@@ -122,8 +124,11 @@ class Writer:
             if finished in self._saved:
                 self._saved.remove(finished)
                 self._snapshots[finished] = None
-        if self._error or self._pending_bytes > _PENDING_BYTES:
-            self.flush()
+            if self._pending_bytes > _PENDING_BYTES:
+                self._commits_wanted = self._commits_begun + 1
+                self._changed.notify_all()
+                self._changed.wait_for(lambda: self._error or self._pending_bytes < 2 * _PENDING_BYTES)
+        self._raise_any_error()
 
     def flush(self) -> None:
         with self._changed:
@@ -216,6 +221,7 @@ class Writer:
                     rows, self._rows, self._pending_bytes = self._rows, defaultdict(list), 0
                     snapshots, closing = dict(self._snapshots), self._closing
                     self._commits_begun += 1
+                    self._changed.notify_all()
                 self._commit(rows, snapshots)
                 if closing or self._unsealed_bytes > SEAL_BYTES or time.monotonic() > self._sealed_at + SEAL_SECONDS:
                     self._seal()
@@ -234,20 +240,31 @@ class Writer:
         layout = self.layout
         if frames := {table: frame(table, new) for table, new in rows.items() if new}:
             self._number += 1
-            self._add_file(layout.entry(self._number), entry := journal.encode(frames))
+            parts = []
+            for table in IMAGE_TABLES:
+                if table in frames and frames[table].estimated_size() > BULK_BYTES:
+                    # This part counts only once the entry of its number exists; see `mending._drop_uncommitted`.
+                    parts.append(self._write_part(table, [*self._unsealed.pop(table, ()), frames.pop(table)]))
+            # An entry has at least one table, if only an empty one.
+            frames = frames or {"results": frame("results")}
+            self.write(layout.entry(self._number), entry := journal.encode(frames))
+            self.record(add=[*parts, layout.entry(self._number)])
             self._unsealed_bytes += len(entry)
             for table, new in frames.items():
                 self._unsealed[table].append(new)
         if snapshots:
             self._stored.update(snapshots, self.write)
 
+    def _write_part(self, table: str, frames: list[pl.DataFrame]) -> str:
+        self.write(part := self.layout.part(table, self._number), encode_part(table, pl.concat(frames)))
+        return part
+
     def _seal(self) -> None:
         """Moves the journal's rows into parts. A kill is safe, as a part's name says which entries it replaces."""
         entries, parts = self.layout.entries(), []
         for table in TABLES:
             if frames := self._unsealed.pop(table, None):
-                parts.append(self.layout.part(table, self._number))
-                self.write(parts[-1], encode_part(table, pl.concat(frames)))
+                parts.append(self._write_part(table, frames))
         if parts or entries:
             self.record(add=parts, remove=entries)
         for_each(self.layout.delete, entries)
