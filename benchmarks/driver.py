@@ -17,7 +17,7 @@ from sweep.analyses.cautions import cautions
 from sweep.cli.jobs import print_figures
 
 HEADER = "case", "figure"
-_COPIES, _BOUNDS = 5, [f"{levels}/255" for levels in range(1, 11)]
+_COPIES, _BOUNDS = 20, [f"{levels}/255" for levels in range(1, 11)]
 
 
 def measure(only: str) -> Iterator[tuple[Any, ...]]:

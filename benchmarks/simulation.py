@@ -15,6 +15,7 @@ import sweep
 from sweep.driver.executor import Executor
 from sweep.driver.pool import Event, Place, Pool
 from sweep.engine.messages import AttackRun, AttackTask, Order, Outcome, Reply, Task, Verdict
+from sweep.kernels.memory import keep_freed_memory
 
 _NETWORK = """
 import torch
@@ -24,7 +25,7 @@ def build(classes=10):
     return torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(2), torch.nn.Flatten(), head)
 """
 _LOAD_SECONDS = 0.1
-_TRACE = np.array([[1, 0, 1, 1, 1]], dtype=float)
+_TRACE = np.array([[queries, 0, queries == 10, 1, 1] for queries in range(1, 11)], dtype=float)  # as PGD-10's is
 _NOISE = {"l2": 1.0, "linf": 0.03}
 
 
@@ -62,6 +63,7 @@ class SimulatedPool(Pool):
         heapq.heapify(self._due)
 
     def run(self, job: dict[str, Any], out: Path) -> Any:
+        keep_freed_memory()  # as the command does
         with (
             mock.patch.object(Executor, "_pool", self),
             mock.patch("sweep.driver.scheduler.IDLE_SECONDS", 1e9),
@@ -118,5 +120,8 @@ class SimulatedPool(Pool):
 def _outcome(task: Any) -> Outcome:
     if not isinstance(task, AttackTask):
         return Outcome(task.key, [Verdict(0, 0.9, [0, 1])] * len(task.defenses), {}, "simulated")
-    run = AttackRun(task.clean, "goal", 1, 1, 0.0, _TRACE, "simulated")
-    return Outcome(task.key, [Verdict(1, 0.9, [1, 0], True, 0.1)] * len(task.defenses), dict(_NOISE), "simulated", run)
+    run = AttackRun(task.clean[:0], "goal", 1, 1, 0.0, _TRACE, "simulated")
+    # A worker would have packed it, and Ray would copy it once.
+    image = dict(zip(("channels", "height", "width"), task.clean.shape, strict=True), pixels=task.clean.tobytes())
+    verdicts = [Verdict(1, 0.9, [1, 0], True, 0.1)] * len(task.defenses)
+    return Outcome(task.key, verdicts, dict(_NOISE), "simulated", run, image)

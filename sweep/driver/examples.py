@@ -3,11 +3,11 @@
 import polars as pl
 import torch
 
+from sweep.images.packing import pack_image
 from sweep.planning.grid import Grid
 from sweep.planning.study import Study
 from sweep.store.parts import scan
 from sweep.store.stored_images import image_ids, read_images
-from sweep.store.tables import pack_image
 from sweep.store.writer import Writer
 
 

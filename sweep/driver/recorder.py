@@ -13,11 +13,12 @@ from sweep.attacks.goals import Goal
 from sweep.defenses.base import Defense
 from sweep.driver.progress import Progress
 from sweep.engine.messages import Failure, Measured, Outcome
+from sweep.images.packing import pack_image
 from sweep.models.model import Model
 from sweep.planning.predictions import PredictionRequest, Predictions
 from sweep.store.reduced import IDS, reduced_id
 from sweep.store.stored_images import image_ids
-from sweep.store.tables import CELL, pack_image
+from sweep.store.tables import CELL
 from sweep.store.writer import Writer
 
 Row = dict[str, Any]
@@ -158,7 +159,7 @@ class Recorder:
                 self.not_attacked(cells, "no_start", {name: facts[name] for name in RUN_COLUMNS})
                 return
             cells = [cell.as_run_in(run.precision) for cell in cells]
-            rows["adversarial_images"] = [{"attack_id": cells[0].attack_id, **pack_image(run.adversarial)}]
+            rows["adversarial_images"] = [{"attack_id": cells[0].attack_id, **(result.image or {})}]
             rows["traces"] = [
                 {"attack_id": cells[0].attack_id, "queries": int(queries), "score": score, "met": bool(met)}
                 | ({"l2": l2, "linf": linf} if linf else {})

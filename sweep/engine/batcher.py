@@ -46,7 +46,7 @@ class Batcher:
         self._admitted: dict[str, StagedCell] = {}
         self._batches: dict[type[AttackKind], _Batch] = {}  # an ensemble has one for each attack of its stages
         self._round: Iterator[None] | None = None
-        self.rounds, self._round_seconds = 0, 0.0
+        self.rounds, self.cell_bytes, self._round_seconds = 0, 1, 0.0
         self._ended: list[Ended] = []
 
     def __len__(self) -> int:
@@ -73,21 +73,21 @@ class Batcher:
                 self._ended = []
                 return results
 
-    def snapshot(self, key: str) -> bytes:
-        """Gives what a running cell needs to go on elsewhere."""
-        cell = self._admitted[key]
-        batch = self._batches[cell.kind]
-        return cell.snapshot(
-            batch.running.snapshot(batch.rows[key]) if batch.running and key in batch.rows else cell.saved
-        )
+    def snapshots(self, keys: Sequence[str]) -> dict[str, bytes]:
+        """Gives what each of these running cells needs to go on elsewhere."""
+        arrays = {key: self._admitted[key].saved for key in keys}
+        for batch in self._batches.values():
+            if batch.running and (own := [key for key in keys if key in batch.rows]):
+                arrays |= zip(own, batch.running.snapshots([batch.rows[key] for key in own]), strict=True)
+        return {key: self._admitted[key].snapshot(each) for key, each in arrays.items()}
 
     def release(self, count: int) -> dict[str, bytes | None]:
         """Gives up `count` cells, the waiting ones first. Each key maps to its snapshot if it had begun."""
         released: dict[str, bytes | None] = {}
         while self.waiting and len(released) < count:
             released[self.waiting.pop().key] = None
-        for key in self.running[::-1][: count - len(released)]:
-            released[key], self._round = self.snapshot(key), None
+        for key, snapshot in self.snapshots(self.running[::-1][: count - len(released)]).items():
+            released[key], self._round = snapshot, None
             batch = self._batches[self._admitted.pop(key).kind]
             batch.rows.pop(key, None)
             batch.entering.pop(key, None)
@@ -128,19 +128,21 @@ class Batcher:
         if cell.kind not in self._batches:
             self._batches[cell.kind] = batch = _Batch(cell.kind)
             columns = Running.start(batch.attack, [cell.stage_task], [1], self.runner.device).leaves().values()
+            self.cell_bytes = max(self.cell_bytes, sum(column.nbytes for column in columns))
             room = _STATE_BYTES[self.runner.device.type != "cpu"] * self.runner.memory_share
-            self.capacity = min(self.capacity, max(1, int(room // sum(column.nbytes for column in columns))))
+            self.capacity = min(self.capacity, max(1, int(room // self.cell_bytes)))
         self._batches[cell.kind].entering[cell.task.key] = cell
 
     def _retire(self, batch: "_Batch", running: Running, rows: np.ndarray) -> None:
         cells, ledger, keys = running.cells, running.ledger, {row: key for key, row in batch.rows.items()}
-        for row, image in zip(rows.tolist(), running.images(batch.attack, rows), strict=True):
+        each_spares = running.passed.spares(ledger, rows) if running.passed else [[] for _ in rows]
+        found = rows.tolist(), running.images(batch.attack, rows), ledger.traces_of(rows), each_spares
+        for row, image, trace, spares in zip(*found, strict=True):
             cell, stop = self._admitted[keys[row]], Stop(ledger.stop[row])
             del batch.rows[keys[row]]
             counts = int(cells.queries[row]), int(cells.steps[row]), float(ledger.seconds[row])
             flat = int(ledger.zero_gradients[row]) if self.kind.feedback is Feedback.GRADIENTS else None
-            run = AttackRun(image, stop.name.lower(), *counts, ledger.trace_of(row), self.oracle.backend.name, flat)
-            spares = [] if running.passed is None else running.passed.spares(ledger, row)
+            run = AttackRun(image, stop.name.lower(), *counts, trace, self.oracle.backend.name, flat)
             was_never_inside = ledger.best_score[row] == -np.inf and cell.kind.feedback is not Feedback.LABELS
             fault = NOT_FINITE if stop is Stop.ERROR else was_never_inside and run.queries > _FIRST_PROBES and _OUTSIDE
             ended = Ended(cell.task, Failure(keys[row], fault) if fault else run, spares)

@@ -79,9 +79,8 @@ class Ledger(Rows):
                 [known, sizes], dim=1
             )
 
-    def trace_of(self, row: int) -> np.ndarray:
-        points = self.trace[row].cpu().numpy()
-        return points[points[:, 0] > 0]
+    def traces_of(self, rows: np.ndarray) -> list[np.ndarray]:
+        return [points[points[:, 0] > 0] for points in take(self.trace, rows).cpu().numpy()]
 
 
 def places_in_cell(owner: np.ndarray) -> np.ndarray:

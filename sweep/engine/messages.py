@@ -6,10 +6,12 @@ has the same `key`. Images are uint8 arrays, [C, H, W].
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from sweep.images.packing import pack_image
 
 if TYPE_CHECKING:
     from sweep.attacks.base import AttackKind
@@ -127,6 +129,15 @@ class Outcome:
     noise: dict[str, float | None]
     device: str
     run: AttackRun | None = None
+    image: dict[str, Any] | None = None  # the run's, as the store's columns
+
+    @classmethod
+    def of(cls, key: str, verdicts: Any, noise: dict[str, float | None], device: str, run: AttackRun | None) -> Outcome:
+        """Packs a run for the driver, which would otherwise do that for every worker."""
+        if run is None:
+            return cls(key, verdicts, noise, device)
+        bare = replace(run, adversarial=run.adversarial[:0], logits=None)
+        return cls(key, verdicts, noise, device, bare, pack_image(run.adversarial))
 
 
 @dataclass(frozen=True)

@@ -36,9 +36,9 @@ class ModelCache:
 
     def get(self, names: Sequence[str], pickles: Mapping[str, bytes], shape: Shape) -> list[Runner]:
         """Gives the models, loading those that it lacks. They all stay, even past the budget."""
-        # CUDA graphs hold far more of the card than weights do, so models that fall idle let theirs go.
-        if self._device.type == "cuda" and (idle := self._in_use.intersection(self.runners).difference(names)):
-            for name in idle:
+        # CUDA graphs hold far more of the card than weights do, so idle models let theirs go once it is half full.
+        if self._device.type == "cuda" and torch.cuda.memory_reserved() > self._budget / _GPU_SHARE / 2:
+            for name in self.runners.keys() - {*names}:
                 self.runners[name].limit_memory(self.runners[name].memory_share)
             release_memory()
         self._in_use = frozenset(names)

@@ -15,7 +15,7 @@ from sweep.attacks.base import Answers, Ask, Cells
 from sweep.attacks.goals import Goals
 from sweep.engine.ledger import Ledger
 from sweep.engine.oracle import Oracle
-from sweep.kernels.tensors import Rows, take
+from sweep.kernels.tensors import Rows, put, take
 
 _NEARLY_INSIDE = 1.05  # times the bound
 
@@ -59,9 +59,11 @@ class PassedSuccesses(Rows):
         if len(rows := rows[answers.met[rows] | (is_new & self.ends_at_iterate[ask.owner[rows]])]):
             cell, levels = ask.owner[rows], ask.images(rows) * 255
             rounded = cells.threat.take(cell).round(levels, take(cells.clean, cell))
-            for at in np.flatnonzero(answers.met[rows]):
-                if score[rows[at]] > self.score[cell[at]]:
-                    self.image[cell[at]], self.score[cell[at]] = rounded[at], score[rows[at]]
+            if len(stronger := np.flatnonzero(answers.met[rows] & (score[rows] > self.score[cell]))):
+                stronger = stronger[np.argsort(-score[rows[stronger]], kind="stable")]
+                stronger = stronger[np.unique(cell[stronger], return_index=True)[1]]
+                put(self.image, cell[stronger], take(rounded, stronger))
+                self.score[cell[stronger]] = score[rows[stronger]]
             met[rows] = answers.met[rows] & (
                 is_same := (levels - rounded).flatten(1).abs().amax(dim=1).cpu().numpy() < 1e-3
             )
@@ -74,11 +76,14 @@ class PassedSuccesses(Rows):
                 ledger.keep_highest(Ask(cell[due], partial(take, images)), np.where(held, found, -np.inf), held)
         ledger.keep_highest(ask, score, met)
 
-    def spares(self, ledger: Ledger, row: int) -> list[np.ndarray]:
-        """Gives the images to try, the strongest first, if a cell's last iterate is no success."""
-        is_stronger = self.score[row] > (ledger.best_score[row] if ledger.best_met[row] else -np.inf)
-        images = [self.image[row]] * int(is_stronger) + [ledger.best[row]] * int(ledger.best_met[row])
-        return [image.cpu().numpy().copy() for image in images]
+    def spares(self, ledger: Ledger, rows: np.ndarray) -> list[list[np.ndarray]]:
+        """Gives each cell's images to try, the strongest first, if its last iterate is no success."""
+        is_stronger = self.score > np.where(ledger.best_met, ledger.best_score, -np.inf)
+        spares: list[list[np.ndarray]] = [[] for _ in rows]
+        for images, has_one in ((self.image, is_stronger[rows]), (ledger.best, ledger.best_met[rows])):
+            for at, image in zip(np.flatnonzero(has_one), take(images, rows[has_one]).cpu().numpy(), strict=True):
+                spares[at].append(image)
+        return spares
 
 
 def _is_within_reach(answers: Answers, rounding: torch.Tensor, goals: Goals) -> np.ndarray:

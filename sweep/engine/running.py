@@ -108,9 +108,10 @@ class Running(Rows):
         cells.allowance -= spent
         ended = self._decide_stops(attack, gave_nan)
         ledger.mark_trace(cells, cells.queries - spent, ended | improved)
-        for row, program in enumerate(self.state.programs if isinstance(self.state, Programs) else ()):
-            if program.checkpoint is not None:
-                program.snapshot, program.checkpoint = self._read(row) | program.checkpoint, None
+        if isinstance(self.state, Programs):
+            rows = [row for row, program in enumerate(self.state.programs) if program.checkpoint is not None]
+            for program, own in zip(self.state.programs[rows], self._read(rows), strict=True):
+                program.snapshot, program.checkpoint = own | program.checkpoint, None
         reduced = dict(zip(ask.owner[rough := precisions.nonzero()].tolist(), precisions[rough], strict=True))
         return Played(spent + per_cell(free) * oracle.surrogate_cost if len(free) else spent, ended, reduced)
 
@@ -122,9 +123,11 @@ class Running(Rows):
             levels = torch.where(per_image(levels, verified) > 0, levels, iterate)
         return self.cells.threat.take(rows).round(levels, take(self.cells.clean, rows)).to(torch.uint8).cpu().numpy()
 
-    def snapshot(self, row: int) -> dict[str, np.ndarray]:
-        """Gives a cell as of its last complete round or, for a generator, as of a recent checkpoint."""
-        return self.state.programs[row].snapshot if isinstance(self.state, Programs) else self._read(row)
+    def snapshots(self, rows: list[int]) -> list[dict[str, np.ndarray]]:
+        """Gives cells as of their last complete round or, for generators, as of a recent checkpoint."""
+        if isinstance(self.state, Programs):
+            return [program.snapshot for program in self.state.programs[rows]]
+        return self._read(rows)
 
     def restore(self, row: int, snapshot: Mapping[str, np.ndarray]) -> None:
         """Leaves the cell at its start if the snapshot has another layout, which costs time and changes no result."""
@@ -141,12 +144,13 @@ class Running(Rows):
     def _changing_columns(self) -> dict[str, Column]:
         return {name: column for name, column in self.leaves().items() if not name.startswith(_GIVEN)}
 
-    def _read(self, row: int) -> dict[str, np.ndarray]:
-        columns = {name: column[row : row + 1] for name, column in self._changing_columns().items()}
-        return {
-            name: np.array(own.cpu().numpy() if torch.is_tensor(own) else own, order="C")
-            for name, own in columns.items()
+    def _read(self, rows: list[int]) -> list[dict[str, np.ndarray]]:
+        """Each column leaves the device once, however many cells there are."""
+        columns = {
+            name: take(column, np.array(rows)).cpu().numpy() if isinstance(column, torch.Tensor) else column[rows]
+            for name, column in (self._changing_columns() if rows else {}).items()
         }
+        return [{name: column[at : at + 1] for name, column in columns.items()} for at in range(len(rows))]
 
     def _keep_best(self, attack: Attack, oracle: Oracle, ask: Ask, answers: Answers) -> tuple[Answers, np.ndarray]:
         """Gives the attack's own answers, and the cells that have a nearer success than before."""

@@ -197,18 +197,16 @@ class Worker:
 
     def _judge(self, runner: Runner, tasks: list[JudgeTask], runs: Sequence[AttackRun | None]) -> list[Outcome]:
         judged = zip(tasks, judge(runner, tasks, self._checked), runs, strict=True)
-        return [Outcome(task.key, verdicts, noise, self._device_name, run) for task, (verdicts, noise), run in judged]
+        return [Outcome.of(task.key, *found, self._device_name, run) for task, found, run in judged]
 
     def _add_due_snapshots(self, batcher: Batcher, order: Order, reply: Reply) -> None:
         """Saves the attacks that are longest unsaved, up to a size that staggers those which began together."""
         now = time.monotonic()
         ages = [(now - self._saved_at.setdefault(key, now), key) for key in batcher.running]
-        size = 0
-        for age, key in sorted(ages, reverse=True):
-            if age < order.snapshot_seconds or size >= _SNAPSHOT_BYTES_PER_REPLY:
-                break
-            reply.snapshots[key], self._saved_at[key] = batcher.snapshot(key), now
-            size += len(reply.snapshots[key])
+        due = [key for age, key in sorted(ages, reverse=True) if age >= order.snapshot_seconds]
+        due = due[: math.ceil(_SNAPSHOT_BYTES_PER_REPLY / batcher.cell_bytes)]
+        reply.snapshots |= batcher.snapshots(due)
+        self._saved_at |= dict.fromkeys(due, now)
 
 
 @contextmanager

@@ -6,7 +6,6 @@ Parquet's page checksums leave out the footer and the pages' headers, and Polars
 import json
 import zlib
 from collections.abc import Mapping
-from typing import cast
 
 _LABEL, _DIGITS = b"advsweep crc32 ", 8
 BLANK = _LABEL.decode() + "-" * _DIGITS  # written where the format has room for text, and then filled in
@@ -14,10 +13,14 @@ BLANK = _LABEL.decode() + "-" * _DIGITS  # written where the format has room for
 
 def filled_in(content: bytes) -> bytes:
     """Gives the content with its checksum in place of its last BLANK."""
-    whole = bytearray(content)
-    at = whole.rindex(BLANK.encode()) + len(_LABEL)
-    whole[at : at + _DIGITS] = _checksum(memoryview(whole), at)
-    return cast(bytes, whole)  # It is only ever written, and a part is too large to copy for its type.
+    fill_in(memoryview(whole := bytearray(content)), len(whole))
+    return bytes(whole)
+
+
+def fill_in(content: memoryview, tail: int) -> None:
+    """Does that in place, for a BLANK within so many bytes of the end."""
+    at = len(content) - tail + bytes(content[-tail:]).rindex(BLANK.encode()) + len(_LABEL)
+    content[at : at + _DIGITS] = _checksum(content, at)
 
 
 def has_checksum(content: bytes) -> bool:

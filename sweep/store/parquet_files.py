@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 import pyarrow as pa
@@ -15,12 +15,20 @@ from sweep.store.layout import Damaged, Layout
 DECODING_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError  # of Polars, on damaged bytes
 
 
-def encode(table: pa.Table, pieces: Mapping[str, int], row_group_size: int | None = None, **options: Any) -> bytes:
+def encode(
+    rows: pa.Table | pl.DataFrame, pieces: Mapping[str, int], row_group_size: int | None = None, **options: Any
+) -> bytes:
     """Writes Parquet. `pieces` has the checksum of what each piece decodes to, and goes in the footer."""
-    with pq.ParquetWriter(file := pa.BufferOutputStream(), table.schema, write_page_checksum=True, **options) as writer:
-        writer.write_table(table, row_group_size)
+    size, file = row_group_size or max(1, len(rows)), pa.BufferOutputStream()
+    with pq.ParquetWriter(file, _as_arrow(rows[:0]).schema, write_page_checksum=True, **options) as writer:
+        # A group at a time, so that images are converted within the cache.
+        for start in range(0, max(1, len(rows)), size):
+            writer.write_table(_as_arrow(rows[start : start + size]))
         writer.add_key_value_metadata({"pieces": json.dumps(pieces), "checksum": checksums.BLANK})
-    return checksums.filled_in(file.getvalue())
+    # A part is too large to copy. Its last 8 bytes are the footer's length and Parquet's mark.
+    content = memoryview(file.getvalue()).cast("B")
+    checksums.fill_in(content, 8 + int.from_bytes(content[-8:-4], "little"))
+    return cast(bytes, content)
 
 
 @contextmanager
@@ -61,3 +69,7 @@ def decodes(content: bytes) -> bool:
     except (pa.ArrowException, OSError, ValueError):
         return False
     return True
+
+
+def _as_arrow(rows: pa.Table | pl.DataFrame) -> pa.Table:
+    return rows.to_arrow() if isinstance(rows, pl.DataFrame) else rows

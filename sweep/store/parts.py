@@ -52,7 +52,7 @@ def _source(layout: Layout, part: str) -> str | bytes:
 
 def encode_part(table: str, rows: pl.DataFrame) -> bytes:
     if table not in IMAGE_TABLES:
-        return parquet_files.encode(rows.to_arrow(), {}, compression="zstd")
+        return parquet_files.encode(rows, {}, compression="zstd")
     size = max(1, _IMAGE_GROUP_BYTES * len(rows) // max(1, int(rows.estimated_size())))
     pieces = {str(group): images_checksum(some) for group, some in enumerate(rows.iter_slices(size))}
     pieces["ids"] = ids_checksum(rows.to_series())
@@ -60,7 +60,7 @@ def encode_part(table: str, rows: pl.DataFrame) -> bytes:
     sample = b"".join(rows["pixels"].gather_every(max(1, len(rows) // 4)).drop_nulls())
     compression = "zstd" if len(pa.compress(sample, "zstd")) < _WORTH_COMPRESSING * len(sample) else "none"
     options = {"compression": compression, "use_dictionary": False, "write_statistics": rows.columns[:1]}
-    return parquet_files.encode(rows.to_arrow(), pieces, size, **options)
+    return parquet_files.encode(rows, pieces, size, **options)
 
 
 def ids_checksum(ids: pl.Series) -> int:

@@ -6,10 +6,10 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
+from sweep.images.packing import unpack_image
 from sweep.store import journal, parquet_files
 from sweep.store.layout import Layout, for_each
 from sweep.store.parts import ids_checksum, images_checksum
-from sweep.store.tables import unpack_image
 
 
 def image_ids(layout: Layout, table: str) -> pl.DataFrame:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 FORMAT_VERSION = 2
@@ -106,15 +105,3 @@ def _from_blocks(blocks: list[Mapping[str, Any]], schema: dict[str, pl.DataType]
     """Measurements come many rows at a time, as arrays of one length."""
     frames = [pl.DataFrame(dict(block), schema_overrides={name: schema[name] for name in block}) for block in blocks]
     return pl.concat([pl.DataFrame(schema=schema), *frames], how="diagonal", rechunk=True)
-
-
-def pack_image(image: np.ndarray) -> dict[str, Any]:
-    """Turns a [C, H, W] image into a row, whose bytes run row by row with the channels interleaved."""
-    channels, height, width = image.shape
-    # Plane by plane, which is twice as fast as a transposition.
-    return {"channels": channels, "height": height, "width": width, "pixels": np.stack([*image], axis=-1).tobytes()}
-
-
-def unpack_image(row: Mapping[str, Any]) -> np.ndarray:
-    """Turns a row into an [H, W, C] image."""
-    return np.frombuffer(row["pixels"], np.uint8).reshape(row["height"], row["width"], row["channels"]).copy()

@@ -32,7 +32,7 @@ COMMIT_SECONDS = 2.0
 SEAL_SECONDS = 1800.0
 SEAL_BYTES = 2**28
 _PENDING_BYTES = 2**26  # start a commit; twice as many wait for it
-BULK_BYTES = 2**25  # of one table's images, which then skip the journal
+BULK_BYTES = 2**25  # of images in one commit, which then skip the journal
 _ROW_BYTES = 1000  # about, as a Python dict
 
 Rows = Mapping[str, list[dict[str, Any]]]
@@ -240,11 +240,12 @@ class Writer:
         layout = self.layout
         if frames := {table: frame(table, new) for table, new in rows.items() if new}:
             self._number += 1
-            parts = []
-            for table in IMAGE_TABLES:
-                if table in frames and frames[table].estimated_size() > BULK_BYTES:
-                    # This part counts only once the entry of its number exists; see `mending._drop_uncommitted`.
-                    parts.append(self._write_part(table, [*self._unsealed.pop(table, ()), frames.pop(table)]))
+            images = [table for table in IMAGE_TABLES if table in frames]
+            is_bulk = sum(frames[table].estimated_size() for table in images) > BULK_BYTES
+            # Such a part counts only once the entry of its number exists; see `mending._drop_uncommitted`.
+            parts = [
+                self._write_part(each, [*self._unsealed.pop(each, ()), frames.pop(each)]) for each in images * is_bulk
+            ]
             # An entry has at least one table, if only an empty one.
             frames = frames or {"results": frame("results")}
             self.write(layout.entry(self._number), entry := journal.encode(frames))

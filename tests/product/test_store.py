@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import sweep
 from sweep import InputError
+from sweep.images.packing import pack_image
 from sweep.store import parts
 from sweep.store import writer as writer_module
 from sweep.store.layout import Layout
 from sweep.store.mending import open_for_writing
 from sweep.store.parts import scan
-from sweep.store.tables import pack_image
 from sweep.store.writer import Writer
 from tests.product.jobs import labels_by, results_of, run, toy_images, undefended
 
