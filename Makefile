@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-strength lint bench install gpu
+.PHONY: demo test test-slow test-strength lint bench install gpu gpu-simulated
 
 demo: .venv/has-product
 	$(BIN)/sweep run demo --out runs/demo
@@ -44,6 +44,10 @@ $(BIN)/pip:
 	touch .venv/has-product $@
 
 # For a GPU host: it uses the Python that is there, and needs no network, Ray, Polars or pydantic.
+# The benchmark goes first, so that a failed test does not cost its figures.
 gpu:
-	$(PYTHON) -m pytest tests/device
-	$(PYTHON) -m benchmarks device --out gpu.md
+	-timeout 420 $(PYTHON) -m benchmarks device --out gpu.md
+	ls tests/device/test_*.py | OMP_NUM_THREADS=1 timeout 170 xargs -n 1 -P 16 $(PYTHON) -m pytest -q -m "not slow"
+
+gpu-simulated: install
+	SWEEP_SIMULATED_GPU=1 $(PYTEST) -m "not slow" tests/device

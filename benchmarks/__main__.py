@@ -3,7 +3,7 @@ import importlib
 import os
 from pathlib import Path
 
-USUAL = ("speed", "limits", "strength", "mixed", "defenses", "probes", "training")
+USUAL = ("speed", "strength", "precision", "mixed", "start_up", "defenses", "probes", "training")
 OTHERS = (
     "ensembles",
     "transfer",
@@ -15,6 +15,7 @@ OTHERS = (
     "scale",
     "fleet",
     "device",
+    "launches",
 )
 
 if __name__ == "__main__":

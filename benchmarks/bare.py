@@ -1,4 +1,4 @@
-"""The fastest bare forward pass: ONNX Runtime on one fixed batch, as a process per core, at the best batch size."""
+"""The fastest bare forward pass in float32: OpenVINO on one fixed batch, as a process per core, at the best size."""
 
 import functools
 import multiprocessing
@@ -12,7 +12,7 @@ import torch
 from benchmarks.stopwatch import rate_of
 from benchmarks.workloads import Workload
 from sweep.kernels.backends import Forward
-from sweep.kernels.onnx_backend import onnx_forward
+from sweep.kernels.openvino_backend import OpenVinoNetwork, exported
 
 
 @contextmanager
@@ -24,13 +24,14 @@ def bare_model(workload: Workload) -> Iterator[Callable[[], float]]:
         def rate(batch: int) -> float:
             return sum(pool.map(functools.partial(_own_rate, workload, batch), [manager.Barrier(cores)] * cores))
 
-        yield functools.partial(rate, max((8, 32) if workload.is_cifar else (1, 2, 4), key=rate))
+        yield functools.partial(rate, max((16, 64) if workload.is_cifar else (1, 4), key=rate))
 
 
 @functools.cache
 def single_threaded(workload: Workload) -> Forward:
     torch.set_num_threads(1)
-    return onnx_forward(workload.network(), torch.rand(2, *workload.shape))
+    graph = exported(workload.network(), torch.rand(2, *workload.shape))
+    return OpenVinoNetwork(lambda: graph, "float32", 1)
 
 
 def _own_rate(workload: Workload, batch: int, together: Barrier) -> float:

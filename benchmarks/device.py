@@ -1,8 +1,11 @@
-"""The engine alone against its bare back end and the peers that are installed, on a GPU where there is one.
+"""Whole cells against the bare back end and the peers that are installed, on a GPU where there is one.
 
-It needs no network, data, Ray, Polars or pydantic.
+It needs no network, data, Ray, Polars or pydantic, so its networks have random weights. It skips the cases that it has
+no time for.
 """
 
+import copy
+import functools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,93 +14,100 @@ import numpy as np
 import torch
 import torchvision
 
-from benchmarks.stopwatch import HARD, peer_rate
-from sweep.attacks import ATTACKS
-from sweep.attacks.base import Feedback
-from sweep.attacks.goals import Goal
-from sweep.engine.batcher import Batcher
-from sweep.engine.messages import AttackTask
+from benchmarks.engine import COMPARED, Engine, compared, goals_for
+from benchmarks.stopwatch import HARD, peer_rate, rate_of
+from sweep.kernels.backends import Backend
 from sweep.kernels.execution import Runner
+from sweep.kernels.precision import full_precision
 from sweep.models.cifar_resnet import small_resnet
+from sweep.models.classifier import Classifier
 
-HEADER = "device", "model", "attack", "back end", "cells", "queries/s", "bare", "of bare", "peers", "× the fastest"
+HEADER = "model", "attack", "precision", "back end", "queries/s", "of bare", "peers", "× the fastest", *COMPARED
 _NETWORKS: dict[str, tuple[Callable[[], torch.nn.Module], int]] = {
     "resnet20": (lambda: small_resnet(20, 10, projection=False), 32),
     "resnet50": (torchvision.models.resnet50, 224),
 }
-_SECONDS = 2.5
-_PEER_BATCHES = {"cpu": (8,), "cuda": (64, 256)}
+_GRADIENT_ATTACKS = "pgd", "apgd", "bim", "mi_fgsm"
+_ATTACKS = "pgd", "square", "ea", "hopskipjump", "apgd", "simba", "boundary", "mga", "rays", "bim", "mi_fgsm"
+_CASE_SECONDS, _ALL_SECONDS, _QUERIES = 1.5, 330, 200
+_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_PEER_BATCHES = (64, 256) if _DEVICE == "cuda" else (8,)
 
 
 def measure(only: str) -> Iterator[tuple[Any, ...]]:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    for model, (build, side) in _NETWORKS.items():
-        torch.manual_seed(0)
-        images = np.random.default_rng(0).integers(
-            0, 256, (max(_PEER_BATCHES[device.type]), 3, side, side), dtype=np.uint8
-        )
-        runner = Runner(_calibrated(build(), side), (torch.from_numpy(images[0]) / 255).to(device))
-        querying = (name for name, kind in ATTACKS.items() if kind.feedback is not Feedback.TRANSFER)
-        for name in (name for name in querying if only in f"{model} {name}"):
-            batcher = Batcher(ATTACKS[name], runner)
-            batcher.waiting.extend(_endless_tasks(name, runner, images, batcher.capacity))
-            batcher.run(_SECONDS)
-            backend, before, start = batcher.oracle.backend, batcher.oracle.queries, time.perf_counter()
-            batcher.run(_SECONDS)
-            if device.type == "cuda":
-                torch.cuda.synchronize()
-            rate, bare = (
-                (batcher.oracle.queries - before) / (time.perf_counter() - start),
-                1 / backend.seconds_per_image,
-            )
-            label = torch.cuda.get_device_name() if device.type == "cuda" else "cpu"
-            peers = _peer_rates(name, runner, images)
-            yield (
-                label,
-                model,
-                name,
-                backend.name,
-                len(batcher.running),
-                f"{rate:,.0f}",
-                f"{bare:,.0f}",
-                f"{rate / bare:.0%}",
-                ", ".join(f"{by} {each:,.0f}" for by, each in peers.items()) or "none installed",
-                f"{rate / max(peers.values()):.1f}" if peers else "",
-            )
+    deadline = time.monotonic() + _ALL_SECONDS
+    print(torch.cuda.get_device_name() if _DEVICE == "cuda" else "no GPU, so on the CPU")
+    for name, model in ((name, model) for name in _ATTACKS for model in _NETWORKS if only in f"{model} {name}"):
+        try:
+            yield from _rows(model, name) if time.monotonic() < deadline else [(model, name, "no time left")]
+        except Exception as error:  # One fault must not cost the rest of a rare chance to measure.
+            yield model, name, f"failed: {error!r:.200}"
+    if _DEVICE == "cuda" and not only and time.monotonic() < deadline:
+        yield _compiled("resnet50")
 
 
-def _peer_rates(name: str, runner: Runner, images: np.ndarray) -> dict[str, float]:
+def _rows(model: str, name: str) -> Iterator[tuple[Any, ...]]:
+    network, images, engine, runner = _loaded(model)
+    use: Any = "gradients" if name in _GRADIENT_ATTACKS else "scores"
+    attack = {"name": name, **HARD[name]} | ({} if name in _GRADIENT_ATTACKS else {"max_queries": _QUERIES})
+    with full_precision():
+        bare = {each: 1 / runner.backend(use, each).seconds_per_image for each in ("float32", "auto")}
+    count = max(2, round(_CASE_SECONDS * bare["float32"] / attack.get("steps", _QUERIES)))
+    goals, peers, exact = goals_for(network, images, count), _peer_rates(name, runner.network, images), None
+    is_label_only = name in ("hopskipjump", "boundary", "rays")
+    others = ["auto", *["float16", "bfloat16"] * (_DEVICE == "cuda" and name in ("pgd", "square", "ea"))]
+    for precision in ["float32", *others * (not is_label_only)]:
+        engine.run(attack, images, goals[: max(1, count // 4)], precision)  # Graphs are captured when first needed.
+        done = engine.run(attack, images, goals, precision)
+        rate, exact = done.queries.sum() / done.seconds, exact or done
+        of_bare = f"{rate / bare[precision if done.is_reduced.any() else 'float32']:.0%}" if precision in bare else ""
+        listed = ", ".join(f"{by} {each:,.0f}" for by, each in peers.items()) or "none installed"
+        ratio = f"{rate / max(peers.values()):.1f}" if peers else ""
+        yield model, name, precision, done.backend, f"{rate:,.0f}", of_bare, listed, ratio, *compared(exact, done)
+
+
+def _compiled(model: str) -> tuple[Any, ...]:
+    """Shows whether `torch.compile`, which sweeps do not use, would repay its start on long work."""
+    _, images, _, runner = _loaded(model)
+    start, batch = time.perf_counter(), torch.from_numpy(images).to(_DEVICE) / 255
+    backend = Backend(
+        "torch.compile", "bfloat16", torch.autocast("cuda", torch.bfloat16)(torch.compile(runner.network))
+    )
+    rate = rate_of(lambda given: backend.differentiate(given, lambda logits, _: logits[:, 0])[0].cpu(), batch)
+    return model, "bare gradients", "bfloat16", f"torch.compile, in {time.perf_counter() - start:.0f} s", f"{rate:,.0f}"
+
+
+@functools.cache
+def _loaded(model: str) -> tuple[Classifier, np.ndarray, Engine, Runner]:
+    torch.manual_seed(0)
+    build, side = _NETWORKS[model]
+    network = Classifier(_calibrated(build(), side), (0.0,), (1.0,))
+    coarse = torch.nn.functional.interpolate(torch.rand(max(_PEER_BATCHES), 3, 8, 8), side, mode="bilinear")
+    images, engine = (coarse * 255).byte().numpy(), Engine(f"random {model}", network, _DEVICE)
+    with full_precision():
+        return network, images, engine, Runner(copy.deepcopy(network), coarse[0].to(_DEVICE))
+
+
+def _peer_rates(name: str, network: torch.nn.Module, images: np.ndarray) -> dict[str, float]:
+    """Peers run at torch's defaults, which on a GPU have TF32 convolutions."""
     try:
         from benchmarks.peers import PEERS
     except ImportError:
-        return {}
-    if name not in PEERS:
-        return {}
-    labels = runner.plain((torch.from_numpy(images) / 255).to(runner.device)).argmax(dim=1).cpu().numpy()
-    attack, batches = HARD[name] | {"max_queries": 1000}, _PEER_BATCHES[runner.device.type]
+        from benchmarks.plain import STAND_INS as PEERS
+    labels = network(torch.from_numpy(images).to(_DEVICE) / 255).argmax(dim=1).cpu().numpy()
+    attack = HARD[name] | {"max_queries": 1000}
     return {
-        by: max(peer_rate(peer, runner.network, images, labels, batch, attack) for batch in batches)
-        for by, peer in PEERS[name].items()
+        by: max(peer_rate(peer, network, images, labels, batch, attack, seconds=1) for batch in _PEER_BATCHES)
+        for by, peer in PEERS.get(name, {}).items()
     }
 
 
 def _calibrated(network: torch.nn.Module, side: int) -> torch.nn.Module:
-    """Random weights, with batch norm's statistics set so that logits are of a usual size and vary with the image."""
-    for module in network.modules():
+    """Sets batch norm's statistics, and damps the residual branches, so that the logits vary as a trained net's do."""
+    for name, module in network.named_modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = None
+            module.weight.data.fill_(0.2 if name.endswith("bn3") else 1)
     with torch.no_grad():
-        network.train()(torch.rand(8, 3, side, side) * torch.rand(8, 3, 1, 1))
+        network.train()(torch.nn.functional.interpolate(torch.rand(8, 3, 8, 8), side, mode="bilinear"))
     return network.eval()
-
-
-def _endless_tasks(name: str, runner: Runner, images: np.ndarray, count: int) -> list[AttackTask]:
-    attack = ATTACKS[name]
-    budget = "max_queries" if hasattr(attack.settings, "max_queries") else "steps"
-    tau = None if attack.feedback is Feedback.LABELS else 1 - 1e-12
-    labels = runner.plain((torch.from_numpy(images) / 255).to(runner.device)).argmax(dim=1).tolist()
-    settings, picks = attack.settings(**{budget: 10**6}), [seed % len(images) for seed in range(count)]
-    return [
-        AttackTask(str(seed), images[at], Goal(labels[at], None, tau), settings, seed, ())
-        for seed, at in enumerate(picks)
-    ]

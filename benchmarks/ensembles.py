@@ -47,14 +47,14 @@ def survivors_of(
     clean = [at for at in correct(runner, images, labels) if only is None or at in only]
     chosen = ATTACKS[name].settings(**settings)
     tasks = [AttackTask(str(at), images[at], Goal(int(labels[at])), chosen, at, ()) for at in clean]
-    verdicts = succeeded(runner, tasks, attack(name, runner, tasks))
+    verdicts = succeeded(runner, tasks, attack(name, runner, tasks, precision="auto"))
     return {at for at, is_broken in zip(clean, verdicts, strict=True) if not is_broken}
 
 
 def _rows(case: Case, names: list[str]) -> Iterator[tuple[Any, ...]]:
     (images, labels), (theirs, their_seconds) = images_of(case.model, case.count), original(case)
     runner = runner_for(network_of(case.model), images.shape[1:], fast=True)
-    _, _, clean = runner.scores, runner.gradients, set(correct(runner, images, labels))
+    _, _, clean = runner.scores, runner.backend("gradients", "auto"), set(correct(runner, images, labels))
     yield case, len(clean), "pyautoattack", len(theirs), "", f"{their_seconds:.1f}", ""
 
     def timed(name: str, only: set[int]) -> tuple[set[int], float]:

@@ -5,12 +5,13 @@ import contextlib
 import functools
 import io
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,16 +52,17 @@ def run_sweep(
     with tempfile.TemporaryDirectory() as folder:
         np.savez(path := f"{folder}/images.npz", images=images, labels=labels)
         job = {"images": {"path": path}, "models": [workload.block], "attacks": [attack], **blocks}
-        return run_job(job, from_python=from_python)
+        # These stand for long runs, so they go to workers at once, and do not begin in the driver.
+        return run_job(job, from_python=from_python, options=["--workers", str(min(count, os.cpu_count() or 1))])
 
 
-def run_job(job: Mapping[str, Any], *, from_python: bool = False) -> Sweep:
+def run_job(job: Mapping[str, Any], *, from_python: bool = False, options: Sequence[str] = ()) -> Sweep:
     """From Python, sweeps share a Ray session, as a notebook's would."""
     if from_python:
         _start_ray()
     with tempfile.TemporaryDirectory() as name:
         folder, start = Path(name), time.perf_counter()
-        log, largest = _call(job, folder) if from_python else _command(job, folder)
+        log, largest = _call(job, folder) if from_python else _command(job, folder, options)
         seconds, store = time.perf_counter() - start, sweep.open(folder / "runs/job")
         parts = scan(store.layout, "probe_parts").join(
             store.probe_cells.select("probe_id", "probe"), "probe_id", "left"
@@ -86,10 +88,10 @@ def _call(job: Mapping[str, Any], folder: Path) -> tuple[str, int]:
     return log.getvalue(), 0
 
 
-def _command(job: Mapping[str, Any], folder: Path) -> tuple[str, int]:
+def _command(job: Mapping[str, Any], folder: Path, options: Sequence[str]) -> tuple[str, int]:
     (folder / "job.toml").write_text(as_toml(job))
     with (folder / "log").open("w") as log:
-        arguments, largest = [sys.executable, "-m", "sweep", "run", "job.toml"], 0
+        arguments, largest = [sys.executable, "-m", "sweep", "run", "job.toml", *options], 0
         driver = subprocess.Popen(arguments, cwd=folder, stdout=log, stderr=log)
         while driver.returncode is None:
             largest = max(largest, _largest_actor(driver.pid))

@@ -1,6 +1,7 @@
 """Attacks that no library has, as one would script them: NumPy and eager torch, an image at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -84,3 +85,27 @@ def rays(network: nn.Module, image: np.ndarray, label: int, batch: int, eps: flo
                 while best - low > 1e-3 / image.size**0.5:
                     middle = (low + best) / 2
                     low, best = (low, middle) if is_adversarial(signs, middle) else (middle, best)
+
+
+def pgd(network: nn.Module, images: np.ndarray, labels: np.ndarray, batch: int, settings: dict[str, Any]) -> None:
+    """Batched PGD in eager torch, which is what torchattacks runs."""
+    device = next(network.parameters()).device
+    clean, truth = torch.from_numpy(images[:batch]).to(device), torch.from_numpy(labels[:batch]).to(device)
+    x = clean.clone()
+    for _ in range(settings["steps"]):
+        (gradient,) = torch.autograd.grad(nn.functional.cross_entropy(network(x.requires_grad_()), truth), x)
+        x = (clean + (x.detach() + gradient.sign() * 2 / 255 - clean).clamp(-8 / 255, 8 / 255)).clamp(0, 1)
+
+
+def forward(network: nn.Module, images: np.ndarray, labels: np.ndarray, batch: int, settings: dict[str, Any]) -> None:
+    """Batches through the eager model and nothing else, which no black-box peer can beat."""
+    given = torch.from_numpy(images[:batch]).to(next(network.parameters()).device)
+    for _ in range(100):
+        network(given).argmax(dim=1).cpu()
+
+
+# For a machine that has none of the libraries.
+STAND_INS = dict.fromkeys(("pgd", "bim", "apgd", "mi_fgsm"), {"eager PGD": pgd}) | dict.fromkeys(  # noqa: RUF024
+    ("square", "ea", "hopskipjump", "simba", "boundary", "mga", "rays"),
+    {"eager forward": forward},
+)

@@ -27,8 +27,9 @@ CASES = [
     ("deit", "ea", 4),
     ("deit", "square", 16),
     ("vgg16", "square", 4),
+    ("vgg16", "pgd", 4),
 ]
-_FROM_PYTHON = False, True, True  # one repeat each
+_FROM_PYTHON = False, True  # one repeat each
 _OUR_SECONDS = 5.0
 _GRADIENT_COST = 4  # in bare passes
 _RATES: dict[tuple[str, str], dict[str, float]] = {}

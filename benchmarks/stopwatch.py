@@ -36,13 +36,13 @@ class _TimeIsUp(Exception):
 
 
 class _Stopwatch(nn.Module):
-    def __init__(self, network: nn.Module) -> None:
+    def __init__(self, network: nn.Module, seconds: float) -> None:
         super().__init__()
-        self.network, self.calls = network, []
+        self.network, self.seconds, self.calls = network, seconds, []
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         self.calls.append((time.perf_counter(), len(images)))
-        if self.calls[-1][0] > self.calls[0][0] + _WARM_UP + _SECONDS and len(self.timed()) > 2:
+        if self.calls[-1][0] > self.calls[0][0] + _WARM_UP + self.seconds and len(self.timed()) > 2:
             raise _TimeIsUp
         # Under NumPy 2, some of ART's queries are float64.
         return self.network(images.float())
@@ -62,9 +62,15 @@ def rate_of(action: Callable[[Any], Any], images: Any, seconds: float = 1.0) -> 
 
 
 def peer_rate(
-    peer: Callable[..., None], network: nn.Module, images: np.ndarray, labels: np.ndarray, batch: int, attack: dict
+    peer: Callable[..., None],
+    network: nn.Module,
+    images: np.ndarray,
+    labels: np.ndarray,
+    batch: int,
+    attack: dict,
+    seconds: float = _SECONDS,
 ) -> float:
-    stopwatch = _Stopwatch(network).eval()
+    stopwatch = _Stopwatch(network, seconds).eval()
     with contextlib.suppress(_TimeIsUp):
         while True:
             peer(stopwatch, images.astype(np.float32) / 255, labels, batch, attack)

@@ -1,7 +1,7 @@
 """What each attack achieves on equal queries.
 
 A peer is credited with the nearest misclassified image among all that it queried within the budget, unrounded. Ours is
-the stored 8-bit image. Peers get ONNX Runtime's logits here, which only saves time. Seconds are queries over the
+the stored 8-bit image. Peers get OpenVINO's logits here, which only saves time. Seconds are queries over the
 speed benchmark's rates.
 """
 

@@ -38,11 +38,11 @@ def measure(only: str) -> Iterator[tuple[Any, ...]]:
 
     with torch_threads(1):
         runner = runner_for(network, source.shape, fast=True)
-        _ = runner.gradients
+        _ = runner.backend("gradients", "auto")
         for form, (keys, peer) in (each for each in _FORMS.items() if only in each[0]):
             settings, start = MiFgsmSettings(eps=_EPS, **keys), time.process_time()
             tasks = [AttackTask(str(at), images[at], Goal(int(labels[at])), settings, at, ()) for at in range(_PHOTOS)]
-            ours = np.stack([run.adversarial for run in attack("mi_fgsm", runner, tasks)])
+            ours = np.stack([run.adversarial for run in attack("mi_fgsm", runner, tasks, precision="auto")])
             yield form, "advsweep", f"{time.process_time() - start:.0f}", *fooled(torch.from_numpy(ours) / 255)
             torch.manual_seed(0)
             batches, start = zip(clean.split(_PEERS_BATCH), truth.split(_PEERS_BATCH), strict=True), time.process_time()

@@ -124,7 +124,7 @@ def _power(node: Any, g: Any) -> Any:
 def _matrix_product(node: Any, g: Any) -> list[Any]:
     (a, b), known = node.input_values(), node.get_attributes()
     turns_a, turns_b = known["transpose_a"], known["transpose_b"]
-    if _is_constant(b) and not turns_a:
+    if _is_constant(b) and not turns_a and len(set(list(b.shape)[-2:])) == 1:
         # A copy, since OpenVINO 2026.5 confuses a square matrix with its transpose when they share their memory.
         return [ops.matmul(g, constant(_values(node, 1).swapaxes(-1, -2)), False, turns_b)]
     return [

@@ -24,7 +24,9 @@ def convolution(node: Any, g: Any) -> Any:
     reach = (np.array(kernel.shape[-2:]) - 1) * dilations
     if strides == [1, 1]:
         forward = ops.group_convolution if is_grouped else ops.convolution
-        return forward(g, constant(_turned(kernel)), strides, [*reach - before], [*reach - after], dilations)
+        first, last = np.maximum(reach - before, 0), np.maximum(reach - after, 0)
+        whole = forward(g, constant(_turned(kernel)), strides, [*first], [*last], dilations)
+        return _cropped(whole, (first - reach + before).tolist(), extent)
     is_small = channels <= _NARROW or max(kernel.shape[-2:]) <= strides[0]
     if (is_small or is_grouped) and dilations == [1, 1]:
         return _cropped(_by_phases(g, kernel, _stride(known)), before, extent)

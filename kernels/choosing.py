@@ -104,6 +104,9 @@ class Chooser:
     def _choose_reduced(self, use: Use) -> Backend | None:
         exact = self.backend(use, FLOAT32, may_trace=True)
         assert exact
+        if use == "gradients" and self._forms.native_precisions():
+            # It may never be needed again, and a large network's would take gigabytes beside the next one.
+            getattr(exact.forward, "unload", lambda: None)()
         # Scores need float16's finer steps. Gradients need bfloat16's range, or small ones would become zero.
         precisions = sorted(self._forms.native_precisions(), reverse=use == "scores")
         for precision in [] if self._is_negligible(exact) else precisions:

@@ -1,5 +1,6 @@
 """Scores and input gradients on the CPU, from a network that is exported to ONNX and compiled by OpenVINO."""
 
+import contextlib
 import functools
 import io
 import warnings
@@ -34,10 +35,10 @@ def native_precisions() -> list[str]:
 
 def exported(network: nn.Module, example: torch.Tensor, kept: Path | None = None) -> Any:
     """Gives the network as OpenVINO's graph, or raises. `kept` is a file that is named after the network's content."""
-    try:
-        return _core().read_model(kept.read_bytes() if kept else b"")
-    except Exception:  # There is none, or it is damaged.
-        graph = io.BytesIO()
+    if kept and kept.is_file():
+        with contextlib.suppress(Exception):  # It is damaged.
+            return _core().read_model(kept)
+    graph = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         # The TorchScript exporter takes seconds where the default one takes tens of them.
         torch.onnx.export(
@@ -67,6 +68,10 @@ class OpenVinoNetwork:
         }
         self._loss = _Loss()
 
+    def unload(self) -> None:
+        """Frees the compiled graphs, each of which has its own copy of the weights."""
+        self._requests.clear()
+
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(np.concatenate([self._run(batch, False) for batch in _batches(images)]))
 
@@ -90,6 +95,9 @@ class OpenVinoNetwork:
 
     def _compiled(self, shape: tuple[int, ...], takes_levels: bool, with_gradient: bool) -> Any:
         model = self._graph().clone()
+        layers = (node for node in model.get_ops() if node.get_type_name().endswith(("MatMul", "Convolution")))
+        if any(node.get_element_type() == openvino.Type.f64 for node in layers):
+            raise NotImplementedError("it would run a network of float64 in float32")
         model.reshape(list(shape))
         if takes_levels:
             steps = openvino.preprocess.PrePostProcessor(model)

@@ -150,7 +150,7 @@ class Ask:
         # Only queries are scored from levels, so a cell's form of input does not depend on its batch-mates' phases.
         has_levels = all(ask.levels or ask.of_surrogates is True for ask in asks)
         levels = partial(gathered, "levels") if has_levels else None
-        return cls(owner, partial(gathered, "images"), asks, levels=levels, **options)  # type: ignore[arg-type]
+        return cls(owner, partial(gathered, "images"), asks, levels=levels, **options)
 
     def parts(self, answers: Answers) -> Iterator[tuple["Ask", Answers]]:
         start = 0

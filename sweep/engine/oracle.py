@@ -50,7 +50,8 @@ class _Round:
 
 
 def _worst(count: int) -> Assessment:
-    return Assessment(*np.full((2, count), -np.inf, dtype=np.float32), np.full(count, -np.inf), np.zeros(count))
+    score = np.full(count, -np.inf, dtype=np.float32)
+    return Assessment(score, score.copy(), np.full(count, -np.inf), np.zeros(count))
 
 
 class Oracle:

@@ -110,8 +110,8 @@ class Running(Rows):
         ledger.mark_trace(cells, cells.queries - spent, ended | improved)
         if isinstance(self.state, Programs):
             rows = [row for row, program in enumerate(self.state.programs) if program.checkpoint is not None]
-            for program, own in zip(self.state.programs[rows], self._read(rows), strict=True):
-                program.snapshot, program.checkpoint = own | program.checkpoint, None
+            for program, arrays in zip(self.state.programs[rows], self._read(rows), strict=True):
+                program.snapshot, program.checkpoint = arrays | program.checkpoint, None
         reduced = dict(zip(ask.owner[rough := precisions.nonzero()].tolist(), precisions[rough], strict=True))
         return Played(spent + per_cell(free) * oracle.surrogate_cost if len(free) else spent, ended, reduced)
 

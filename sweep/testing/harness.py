@@ -72,10 +72,16 @@ def tasks_for(
     ]
 
 
-def batcher_for(name: Named, runner: Runner, tasks: Sequence[AttackTask], surrogates: Sequence[Runner] = ()) -> Batcher:
+def batcher_for(
+    name: Named,
+    runner: Runner,
+    tasks: Sequence[AttackTask],
+    surrogates: Sequence[Runner] = (),
+    precision: str = "float32",
+) -> Batcher:
     """Without surrogates, a transfer attack is crafted on the model itself."""
     kind = kind_of(name)
-    batcher = Batcher(kind, runner, surrogates or [runner] * (kind.feedback is Feedback.TRANSFER))
+    batcher = Batcher(kind, runner, surrogates or [runner] * (kind.feedback is Feedback.TRANSFER), None, precision)
     batcher.waiting.extend(tasks)
     return batcher
 
@@ -85,8 +91,14 @@ def finish(batcher: Batcher, tasks: Sequence[AttackTask]) -> list[Any]:
     return [ended[task.key] for task in tasks]
 
 
-def attack(name: Named, runner: Runner, tasks: Sequence[AttackTask], surrogates: Sequence[Runner] = ()) -> list[Any]:
-    return finish(batcher_for(name, runner, tasks, surrogates), tasks)
+def attack(
+    name: Named,
+    runner: Runner,
+    tasks: Sequence[AttackTask],
+    surrogates: Sequence[Runner] = (),
+    precision: str = "float32",
+) -> list[Any]:
+    return finish(batcher_for(name, runner, tasks, surrogates, precision), tasks)
 
 
 def succeeded(runner: Runner, tasks: Sequence[AttackTask], runs: Sequence[AttackRun]) -> list[bool]:

@@ -30,8 +30,8 @@ def test_the_gpu_benchmark_runs_on_any_device_and_writes_its_figures(tmp_path):
     blocked = "import runpy, sys; sys.modules.update(ray=None, polars=None, pydantic=None)"
     running = "runpy.run_module('benchmarks', run_name='__main__')"
     python("-c", f"{blocked}; {running}", "device", "--only", "resnet20 bim", "--out", str(tmp_path / "gpu.md"))
-    *_, model, attack, _, _, rate = (tmp_path / "gpu.md").read_text().splitlines()[-1].split(" | ")[:6]
-    assert (model, attack) == ("resnet20", "bim") and int(rate.replace(",", "")) > 0
+    model, attack, precision, _, rate = (tmp_path / "gpu.md").read_text().splitlines()[-1].split(" | ")[:5]
+    assert (model, attack, precision) == ("| resnet20", "bim", "auto") and int(rate.replace(",", "")) > 0
 
 
 def test_a_worker_and_its_tests_and_benchmark_need_no_ray_polars_or_pydantic():

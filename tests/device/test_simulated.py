@@ -34,9 +34,9 @@ def test_the_simulation_refuses_what_cuda_does(counts):
         there.sum().item()
 
 
-def whole_cells(name, runner, count):
+def whole_cells(name, runner, count, budget=8):
     """Runs cells to their ends, with one snapshot each and their verdicts. Gives the rounds that it took."""
-    tasks = tasks_for(runner, pictures(1).repeat(count, axis=0), settings_for(name, 8, eps=1 / 255))
+    tasks = tasks_for(runner, pictures(1).repeat(count, axis=0), settings_for(name, budget, eps=1 / 255))
     batcher = batcher_for(name, runner, tasks)
     batcher.capacity, ended = count, []
     while batcher.rounds < 2 and len(batcher):

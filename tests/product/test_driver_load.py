@@ -2,13 +2,20 @@
 
 import tempfile
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sweep.driver import clean_images
+import sweep
+from sweep.driver import clean_images, scheduler
+from sweep.driver.executor import Executor
+from sweep.driver.head_start import HeadStart
+from sweep.driver.pool import LocalPool
+from sweep.engine.running import Running
 from sweep.images import source
+from sweep.store import writer as writing
 from sweep.store.mending import open_for_writing
-from tests.product.jobs import NETS, assert_same_rows, results_of, save_picture, toy_images
+from tests.product.jobs import NETS, assert_same_rows, results_of, run, save_picture, toy_images
 
 
 def test_attacks_and_models_share_one_decoding_of_each_image(job, out, tmp_path, monkeypatch):
@@ -54,3 +61,38 @@ def test_a_thousand_snapshots_take_a_few_files(out):
         for number in range(1000):
             writer.save_snapshot(f"{number:032x}", bytes(100))
     assert 4 <= len(writer.layout.files("snapshots")) <= 6
+
+
+@pytest.mark.parametrize("fatal", ["journal", "adversarial_images"])
+def test_images_that_skip_the_journal_are_stored_once_even_if_the_driver_dies(fatal, job, out, tmp_path, monkeypatch):
+    def dying(self, path, content):
+        if path.startswith(fatal) and "clean_images" in " ".join(written) and len(written) > 3:
+            raise OSError("killed")
+        written.extend([path] if self.layout.entries() else [])
+        write(self, path, content)
+
+    expected, written, write = results_of(job, tmp_path / "through-the-journal"), [], writing.Writer.write
+    monkeypatch.setattr(writing, "BULK_BYTES", 0)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="killed"):
+        patch.setattr(writing.Writer, "write", dying)
+        run(job, out)
+    assert_same_rows(results_of(job, out), expected)
+    store = sweep.open(out)
+    assert len(list(store.adversarial_images(expected["attack_id"]))) == 6
+    assert len(list(store.clean_images(expected["clean_id"]))) == 6
+
+
+def test_a_small_job_never_starts_ray(job, out, monkeypatch):
+    monkeypatch.delattr(Executor, "_pool")
+    assert sweep.run(job, out).computed == 6
+
+
+def test_work_that_the_driver_began_goes_on_in_the_workers(job, out, tmp_path, monkeypatch):
+    job["attacks"] = [{"name": "square", "eps": "1/255", "max_queries": 300}]
+    expected, rounds, play = results_of(job, tmp_path / "in-one-place"), [], Running.play_round
+    monkeypatch.setattr(Running, "play_round", lambda *given: rounds.append(1) or play(*given))
+    monkeypatch.setattr(scheduler, "SLICE_SECONDS", 0.005)
+    monkeypatch.setattr(HeadStart, "is_over", lambda *_: len(rounds) > 100)
+    monkeypatch.setattr(Executor, "_pool", pool := LocalPool("cpu"))
+    assert_same_rows(results_of(job, out, workers=None), expected)
+    assert pool._worker._models.runners and 300 <= len(rounds) < 350

@@ -88,8 +88,10 @@ GOLDEN = {
     "bim": (2, "7404941b924e"),
     "pgd": (2, "c16834354905"),
     "simba": (1, "b93c4b96c5c1"),
-    "hopskipjump": (1, "6b05603e9d43"),
-    "boundary": (1, "4462791d0026"),
+    "hopskipjump": (1, "bd681b047ade"),
+    "hopskipjump paper": (1, "6b05603e9d43"),
+    "boundary": (1, "b635e4bea6c2"),
+    "boundary paper": (1, "4462791d0026"),
     "mga": (1, "daef741e2182"),
     "square": (1, "63c90d878b15"),
     "rays": (1, "500c3b7ac353"),
@@ -106,8 +108,9 @@ GOLDEN = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name in ATTACKS | DEFENSES if name not in ("adversarial_training", "chain")])
-def test_results_change_only_with_the_revision(job, out, tmp_path, name):
+@pytest.mark.parametrize("case", sorted({*GOLDEN, *ATTACKS, *DEFENSES} - {"adversarial_training", "chain"}))
+def test_results_change_only_with_the_revision(job, out, tmp_path, case):
+    name, _, variant = case.partition(" ")
     # The fixture's model, since a model's source is part of what its cells draw.
     shutil.unpack_archive(Path(__file__).parents[1] / "fixtures/format-1.tar.gz", tmp_path / "old", filter="data")
     job["models"][0] |= {"factory": f"{tmp_path}/old/net.py:Ramp", "check_accuracy": False}
@@ -118,12 +121,12 @@ def test_results_change_only_with_the_revision(job, out, tmp_path, name):
         budget = {"bim": {}, "pgd": {}, "mi_fgsm": {"surrogates": "toy", "diversity": 0.5, "smoothing": 3}}.get(
             name, {"max_queries": 250}
         )
-        job["attacks"] = [{"name": name, "tau": 0.9, **budget}]
+        job["attacks"] = [{"name": name, "tau": 0.9, **budget, **({"variant": variant} if variant else {})}]
     rows = results_of(job, out).sort("image", "defense")
     assert (undefended(rows)["status"] == "ok").sum() >= 5
     facts = rows.select("attack", "image", "queries", "predicted", pl.col("l2", "defended_noise_rate").round(4)).rows()
     digest = hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
-    assert ((ATTACKS | DEFENSES)[name].revision, digest) == GOLDEN.get(name)
+    assert ((ATTACKS | DEFENSES)[name].revision, digest) == GOLDEN.get(case)
 
 
 def test_ids_stay_the_same_from_one_version_to_the_next(job, out, tmp_path):
@@ -141,4 +144,6 @@ def test_ids_stay_the_same_from_one_version_to_the_next(job, out, tmp_path):
         "boundary": "a17e6397dab1cc29",
     }
     job["attacks"] = [{"name": name, "max_queries": 5} for name in released]
+    for attack in job["attacks"][-2:]:
+        attack["variant"] = "paper"
     assert dict(results_of(job, out).select("attack", pl.col("task_id").str.head(16)).rows()) == released
