@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -139,6 +139,13 @@ class Runner:
             self.backends[use, precision] = chosen
             self._forms.keep_only([each for each in self.backends.values() if each])
         return self.backends[use, precision] or self.backend(use)
+
+    def load(self, use: Use, precision: str) -> None:
+        """Compiles a back end's main graph now, so that this is not charged to the first cells."""
+        backend = self.backend(use, precision)
+        if hasattr(backend.forward, "load") and not (use == "scores" and self._is_small):
+            with suppress(Exception):  # The first query will meet it again, and fall back.
+                backend.forward.load((backend.batch_size, *self.shape), False, use == "gradients")
 
     def threads_for(self, backend: Backend) -> int:
         """Beside OpenVINO, torch gets one: its idle threads would spin, and its sums would depend on them."""

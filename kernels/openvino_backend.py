@@ -68,6 +68,12 @@ class OpenVinoNetwork:
         }
         self._loss = _Loss()
 
+    def load(self, shape: tuple[int, ...], takes_levels: bool, with_gradient: bool) -> Any:
+        """Gives the graph for batches of that shape, which it compiles once."""
+        if (key := (shape, takes_levels, with_gradient)) not in self._requests:
+            self._requests[key] = self._compiled(*key)
+        return self._requests[key]
+
     def unload(self) -> None:
         """Frees the compiled graphs, each of which has its own copy of the weights."""
         self._requests.clear()
@@ -86,12 +92,11 @@ class OpenVinoNetwork:
 
     def _run(self, images: np.ndarray, with_gradient: bool) -> np.ndarray:
         count, size = len(images), _size_for(len(images))
-        if (key := ((size, *images.shape[1:]), images.dtype == np.uint8, with_gradient)) not in self._requests:
-            self._requests[key] = self._compiled(*key)
+        request = self.load((size, *images.shape[1:]), images.dtype == np.uint8, with_gradient)
         if size > count:
             images = np.concatenate([images, images[: size - count]])
         given = openvino.Tensor(images, shared_memory=True)
-        return self._requests[key].infer(given, share_outputs=True)[0][:count].copy()
+        return request.infer(given, share_outputs=True)[0][:count].copy()
 
     def _compiled(self, shape: tuple[int, ...], takes_levels: bool, with_gradient: bool) -> Any:
         model = self._graph().clone()

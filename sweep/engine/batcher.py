@@ -39,6 +39,7 @@ class Batcher:
     ) -> None:
         self.kind, self.runner = kind, runner
         self.oracle = Oracle(runner, surrogates, defense or NoDefense(), kind.feedback, precision)
+        Runner.load(*self.oracle.main_work)
         backend = self.oracle.backend
         batches = max(1, round(_ROUND_SECONDS / (backend.seconds_per_image * backend.batch_size)))
         self.capacity = math.ceil(batches * backend.batch_size / kind.width)

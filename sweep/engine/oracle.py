@@ -14,7 +14,7 @@ from sweep.defenses.base import Defense, NoDefense
 from sweep.engine.close_calls import WARM_UP_ROUNDS, Care, is_clearly_useless, is_near_goal
 from sweep.engine.ledger import places_in_cell
 from sweep.engine.votes import VOTES, draw_keys, logits_of_draws, voted_logits
-from sweep.kernels.backends import AUTO, FLOAT32, PLAIN, Backend, Objective
+from sweep.kernels.backends import AUTO, FLOAT32, PLAIN, Backend, Objective, Use
 from sweep.kernels.distances import largest
 from sweep.kernels.draws import mix64
 from sweep.kernels.execution import Disagreement, Runner
@@ -76,13 +76,16 @@ class Oracle:
             each.check_next_query()
 
     @property
+    def main_work(self) -> tuple[Runner, Use, str]:
+        """The model, the use and the precision that do most of the attack's work."""
+        if self._feedback in (Feedback.TRANSFER, Feedback.GRADIENTS):
+            runner = self._surrogates[0] if self._feedback is Feedback.TRANSFER else self._runner
+            return runner, "gradients", self.precision
+        return self._runner, "scores", FLOAT32 if self.precision == AUTO else self.precision
+
+    @property
     def backend(self) -> Backend:
-        """The back end that does most of the attack's work."""
-        if self._feedback is Feedback.TRANSFER:
-            return self._surrogates[0].backend("gradients", self.precision)
-        if self._feedback is Feedback.GRADIENTS:
-            return self._runner.backend("gradients", self.precision)
-        return self._runner.backend("scores", FLOAT32 if self.precision == AUTO else self.precision)
+        return Runner.backend(*self.main_work)
 
     @property
     def surrogate_cost(self) -> float:
