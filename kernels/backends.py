@@ -12,6 +12,7 @@ from torch import nn
 
 from sweep.kernels.cuda_graphs import GraphedForward, GraphedGradient
 from sweep.kernels.folding import folded
+from sweep.kernels.memory import release_memory
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 Objective = Callable[[torch.Tensor, slice], torch.Tensor]  # from the logits of those rows of a batch, to a value each
@@ -79,9 +80,11 @@ class Forms:
 
     def keep_only(self, backends: list[Backend]) -> None:
         """Lets the other forms go, with their memory."""
-        kept = [each.forward for each in backends]
+        kept, before = [each.forward for each in backends], len(self._built)
         self._built = {key: form for key, form in self._built.items() if any(form is each for each in kept)}
         self._folded.cache_clear()
+        if self._is_on_gpu and len(self._built) < before:
+            release_memory()
 
     def _build(self, name: str, precision: str, graphs_gradient: bool) -> Forward:
         if name == OPENVINO:

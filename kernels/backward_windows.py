@@ -64,6 +64,8 @@ def average_pool(node: Any, g: Any) -> Any:
     kernel, before = known["kernel"], known["pads_begin"]
     if known["exclude-pad"] and any(before + known["pads_end"]):
         raise NotImplementedError("pooling that leaves its padding out has no backward pass")
+    if ((np.array(g.shape)[2:] - 1) * known["strides"] + kernel > np.add(extent, before) + known["pads_end"]).any():
+        raise NotImplementedError("pooling with a partial last window has no backward pass")
     if kernel == known["strides"] == [kernel[0]] * 2:
         copies = ops.concat([ops.multiply(g, np.float32(1 / math.prod(kernel)))] * math.prod(kernel), 1)
         return _cropped(ops.depth_to_space(copies, "blocks_first", kernel[0]), before, extent)
@@ -77,6 +79,10 @@ def resizing(node: Any, g: Any) -> Any:
     mode = {"linear_onnx": "linear", "nearest": "nearest"}.get(known["mode"].lower())
     if mode is None:
         raise NotImplementedError(f"{known['mode']} resizing has no backward pass")
+    if known["shape_calculation_mode"].lower() == "scales":
+        scales, sides = node.input_value(1).get_node().data[-2:], list(node.input_value(0).shape)[2:]
+        if not np.allclose(scales * sides, list(g.shape)[2:]):
+            raise NotImplementedError("resizing by a scale that gives no whole size has no backward pass")
     corners = True if known["coordinate_transformation_mode"].lower() == "align_corners" else None
     down, across = (
         functional.interpolate(torch.eye(before)[None], after, mode=mode, align_corners=corners)[0].numpy()

@@ -21,7 +21,7 @@ from sweep.kernels.kept_files import keep
 from sweep.kernels.margins import logit_margin, same_gradients, same_logits, sign_agreement
 from sweep.kernels.memory import is_out_of_memory
 
-_REVISION = 1  # Raise it when the rules below change, so that remembered choices are made again.
+_REVISION = 2  # Raise it when the rules below change, so that remembered choices are made again.
 # The values that differ are for a CPU and for a GPU.
 _CLEAR_WIN = 1.3, 1.05  # Timings are noisy, and a choice that flips would change the last bits of results.
 _NEGLIGIBLE_SECONDS = 5e-5, 1e-6  # for an image. Below it, the engine's own work is what counts
@@ -42,12 +42,17 @@ class Chooser:
 
     def __init__(self, forms: Forms, example: torch.Tensor, largest_batch: int, exported: Path | None) -> None:
         self._forms, self._example, self._largest_batch, self._exported = forms, example, largest_batch, exported
-        self._is_gpu = example.is_cuda
+        self._is_gpu, self._chosen = example.is_cuda, dict[tuple[Use, str], Backend | None]()
 
     def backend(self, use: Use, precision: str, *, may_trace: bool) -> Backend | None:
         """Gives the back end for a precision. For "auto" that is a reduced one, or None if none is worth using."""
         if not may_trace:
             return None if precision == AUTO else self._choose(use, precision, [])
+        if (use, precision) not in self._chosen:
+            self._chosen[use, precision] = self._remembered(use, precision)
+        return self._chosen[use, precision]
+
+    def _remembered(self, use: Use, precision: str) -> Backend | None:
         file = self._file(use, precision)
         with contextlib.suppress(Exception):  # There is none, or it is damaged.
             return self._recalled(file, use)
@@ -123,13 +128,16 @@ class Chooser:
             with contextlib.redirect_stderr(io.StringIO()):
                 backend = Backend(name, precision, self._forms.get(name, precision, use))
                 if precision != FLOAT32:
+                    # Reduced precision is too rough to show that a form is another function, so float32 must.
+                    is_known = name == PLAIN or name == getattr(self.backend(use, FLOAT32, may_trace=True), "name", "")
+                    if not (is_known or self._agrees(Backend(name, FLOAT32, self._forms.get(name, FLOAT32, use)), use)):
+                        return ""
                     logits, expected = self._answers(backend, use)[0], self._exact(use)[0]
                     errors = (logits - expected).abs().amax(dim=1) / logit_margin(expected)
                     backend = replace(backend, error=errors.median().item())
                     if not errors.isfinite().all():
                         return "gives values that are not finite"
-                # Two batch sizes, neither the one traced, expose a graph that fixed its batch.
-                elif not all(self._agrees(backend, use, count) for count in {1, min(3, self._largest_batch)}):
+                elif not self._agrees(backend, use):
                     return "disagrees with the plain model"
                 return backend if name == PLAIN else self._tuned(backend, use)
         except NotImplementedError as error:  # It is a known limit, and nothing that the user could mend.
@@ -140,9 +148,16 @@ class Chooser:
                 raise
             return f"cannot run it ({first_line(error)})"
 
-    def _agrees(self, backend: Backend, use: Use, count: int) -> bool:
-        (logits, gradient), (expected, slopes) = self._answers(backend, use, count), self._exact(use)
-        return same_logits(logits, expected[:count]) and (use == "scores" or same_gradients(gradient, slopes[:count]))
+    def _agrees(self, backend: Backend, use: Use) -> bool:
+        expected, slopes = self._exact(use)
+        # Two batch sizes, neither the one traced, expose a graph that fixed its batch.
+        for count in (1, len(expected)):
+            logits, gradient = self._answers(backend, use, count)
+            if not same_logits(logits, expected[:count]):
+                return False
+        # Rounding switches a ReLU in one image now and then, but a wrong backward pass shows in all.
+        closest = any(same_gradients(gradient[at : at + 1], slopes[at : at + 1], 0.01) for at in range(len(slopes)))
+        return use == "scores" or (closest and same_gradients(gradient, slopes))
 
     def _is_near(self, backend: Backend, use: Use) -> bool:
         """Says whether a reduced back end's errors are small enough for a search to be led by it."""

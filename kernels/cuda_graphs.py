@@ -1,5 +1,6 @@
 """Passes that are replayed from CUDA graphs, which removes the cost of launching each layer."""
 
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -91,6 +92,9 @@ class GraphedGradient:
 def _capturing_on(stream: torch.cuda.Stream) -> Iterator[None]:
     """Inside, cuDNN times its algorithms, which pays only for a size that will come again and again."""
     stream.wait_stream(torch.cuda.current_stream())
+    # A dropped graph is freed only by a collection, which in the middle of a capture would spoil that.
+    was_collecting = gc.isenabled()
+    gc.disable()
     before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
     try:
         # `torch.cuda.graph` leaves its stream current when a capture fails to begin or end. This context does not.
@@ -98,4 +102,6 @@ def _capturing_on(stream: torch.cuda.Stream) -> Iterator[None]:
             yield
     finally:
         torch.backends.cudnn.benchmark = before
+        if was_collecting:
+            gc.enable()
         torch.cuda.current_stream().wait_stream(stream)

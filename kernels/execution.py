@@ -65,8 +65,8 @@ class Runner:
         self._hazards = find_hazards(self.network, example, try_batches=self._is_own_code)
         self._alone = self._hazards.uses_batch_mates
         self._fast, self._exported, self._threads = fast, exported, torch.get_num_threads()
-        self.has_fallen_back = self._is_random = False
-        self._may_reduce, self._is_small = True, sum(map(torch.numel, network.parameters())) < _FEW_PARAMETERS
+        self.fallen_back = 0  # 1 once reduced precision is given up, and 2 once every fast back end is
+        self._is_random, self._is_small = False, sum(map(torch.numel, network.parameters())) < _FEW_PARAMETERS
         self._next_check, self._queries_checked, self._verdicts_repeated = 0.0, 0, 0
         self._checked: set[tuple[Any, ...]] = set()
         self.limit_memory(1.0)
@@ -132,8 +132,9 @@ class Runner:
                     "the model gives no gradient for its input, as when it is quantised or calls detach() or "
                     "no_grad(); use a black-box attack such as square"
                 )
-            is_hidden = self._hazards.branches or (use == "gradients" and self._hazards.own_backward)
-            may_trace = self._fast and not is_hidden and (self._may_reduce if precision == AUTO else True)
+            hazards = self._hazards
+            is_hidden = hazards.branches or (use == "gradients" and (hazards.own_backward or hazards.cuts_gradient))
+            may_trace = self._fast and not is_hidden and self.fallen_back < (1 if precision == AUTO else 2)
             with torch_threads(self._threads):
                 chosen = self._chooser.backend(use, precision, may_trace=may_trace)
             self.backends[use, precision] = chosen
@@ -211,7 +212,7 @@ class Runner:
     def _fall_back(self, reason: str, *, only_reduced: bool = False) -> None:
         """Gives up every fast back end, or those in reduced precision, and raises Disagreement."""
         log.warning("%s", reason)
-        self.has_fallen_back, self._may_reduce, self._fast = True, False, self._fast and only_reduced
+        self.fallen_back = 1 if only_reduced else 2
         self._chooser.forget()
         self.limit_memory(self.memory_share)
         raise Disagreement(reason)

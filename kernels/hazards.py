@@ -1,7 +1,7 @@
 """What a network does that a trace of it, or a shared batch, would get wrong."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ class Hazards:
     own_backward: bool = False  # a custom autograd function or a backward hook, which a trace drops
     uses_batch_mates: bool = False  # an image's logits depend on the other images of its batch
     hides_gradient: bool = False  # the logits change with the image, but autograd cannot follow them
+    # Some path has detach() or no_grad(), as a straight-through estimator does. A trace would follow it all the same.
+    cuts_gradient: bool = field(default=False, compare=False)
 
 
 def find_hazards(network: nn.Module, example: torch.Tensor, *, try_batches: bool = True) -> Hazards:
@@ -48,7 +50,8 @@ def find_hazards(network: nn.Module, example: torch.Tensor, *, try_batches: bool
             alone = torch.cat([network(image[None].clone()) for image in pair])
             uses_batch_mates = not same_logits(network(pair), alone)
         hides_gradient |= not logits.requires_grad and not same_logits(alone[:1], alone[1:])
-    return Hazards(watcher.saw_value_read, has_hooks or _has_custom_node(logits), uses_batch_mates, hides_gradient)
+    own_backward = has_hooks or _has_custom_node(logits)
+    return Hazards(watcher.saw_value_read, own_backward, uses_batch_mates, hides_gradient, watcher.saw_cut)
 
 
 def _watch(network: nn.Module, image: torch.Tensor) -> tuple["_Watcher", torch.Tensor]:
@@ -88,7 +91,7 @@ class _Watcher(TorchFunctionMode):
 
     def __init__(self, image: torch.Tensor) -> None:
         super().__init__()
-        self.saw_value_read = self.saw_hook = False
+        self.saw_value_read = self.saw_hook = self.saw_cut = False
         self._from_image = WeakIdKeyDictionary({image: True})
 
     def __torch_function__(
@@ -100,6 +103,8 @@ class _Watcher(TorchFunctionMode):
             is_mask = name == "__getitem__" and any(each.dtype is torch.bool for each in tensors_in(args[1:]))
             self.saw_value_read |= name in _READ_VALUES or is_mask or (name == "where" and isinstance(result, tuple))
             self.saw_hook |= name == "register_hook"
+            is_cut = name in ("detach", "detach_") or getattr(func, "__self__", None) is torch.Tensor.data
+            self.saw_cut |= is_cut or not torch.is_grad_enabled()
             for each in tensors_in(args[0] if name == "__setitem__" else result):
                 self._from_image[each if each._base is None else each._base] = True
         return result

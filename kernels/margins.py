@@ -27,13 +27,13 @@ def same_logits(logits: torch.Tensor, expected: torch.Tensor, margins: float = 0
     return bool((((logits - expected).abs() <= tolerance).all(dim=1) | is_broken).all())
 
 
-def same_gradients(gradient: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Says whether each image's two gradients lie within a tenth of their length.
+def same_gradients(gradient: torch.Tensor, expected: torch.Tensor, share: float = 0.1) -> bool:
+    """Says whether each image's two gradients lie within a share of their length.
 
     Rounding can switch a ReLU or a maximum, which moves a gradient far more than it moves the logits.
     """
     gap, length = (each.flatten(1).nan_to_num().norm(dim=1) for each in (gradient - expected, expected))
-    return bool((gap <= 0.1 * length).all())
+    return bool((gap <= share * length).all())
 
 
 def sign_agreement(gradient: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -30,8 +30,7 @@ class Executor(ExitStack):
         self._study, self._writer, self._progress, self._options = study, writer, progress, options
         self._scheduler: Scheduler | None = None
         self._is_scheduling_the_pool = False
-        # A driver that died may have been killed by a task, which only a worker of its own can outlive.
-        self._head_start = HeadStart(progress) if suits(study.job, options) and not writer.was_left_open else None
+        self._may_begin_in_driver = suits(study.job, options, writer)
         self._pickles: dict[str, IO[bytes]] = {}
         self._names = progress.model_names
         self._expected_tasks = 1
@@ -40,6 +39,7 @@ class Executor(ExitStack):
     def __enter__(self) -> Self:
         # The driver runs models too: all of them with `workers=0`, and a few passes of each as it plans.
         self.enter_context(no_spinning_when_busy())
+        self.callback(self._stop_head_start)
         self.clean_images = self.enter_context(CleanImages())
         return self
 
@@ -57,9 +57,10 @@ class Executor(ExitStack):
             return
         self.expect(len(queues))
         # Trained weights depend on the count of threads, so training does not change workers midway.
-        if self._head_start and not tasks and self._run_in_driver(stage, queues, self._head_start):
+        if self._may_begin_in_driver and not tasks and self._run_in_driver(stage, queues):
             return
-        self._head_start = None
+        self._may_begin_in_driver = False
+        self._stop_head_start()
         later_tasks = self._expected_tasks if prepares else 0
         # Ray and its workers start while the models are being built.
         with ThreadPoolExecutor(1) as aside:
@@ -72,13 +73,21 @@ class Executor(ExitStack):
         self._schedule(stage, queues, later_tasks)
         self._progress.end()
 
-    def _run_in_driver(self, stage: str, queues: list[Queue], head_start: HeadStart) -> bool:
+    def _run_in_driver(self, stage: str, queues: list[Queue]) -> bool:
         """Says whether the stage was finished before the head start was over."""
-        self._scheduler = self._scheduler or self._scheduler_for(LocalPool("cpu"), self._pickled)
-        self._schedule(stage, queues, until=functools.partial(head_start.is_over, time.monotonic()))
+        self._scheduler = self._scheduler or self._scheduler_for(self._head_start, self._pickled)
+        self._schedule(stage, queues, until=functools.partial(self._head_start.is_over, time.monotonic()))
         if not any(queues):
             self._progress.end()
         return not any(queues)
+
+    @functools.cached_property
+    def _head_start(self) -> HeadStart:
+        return HeadStart(self._progress)
+
+    def _stop_head_start(self) -> None:
+        if head_start := vars(self).pop("_head_start", None):
+            head_start.stop()
 
     def _scheduler_for(self, pool: Pool, model: Callable[[str], Any]) -> Scheduler:
         return Scheduler(pool, model, self._writer, self._progress, self._options.patience)

@@ -155,10 +155,10 @@ class Recorder:
             rows["adversarial_images"] = [{"attack_id": cells[0].attack_id, **pack_image(taken)}]
         if run := result.run:
             facts |= {name: getattr(run, name) for name in RUN_COLUMNS if name != "device"}
+            cells = [cell.as_run_in(run.precision) for cell in cells]
             if run.stop_reason == "no_start":
                 self.not_attacked(cells, "no_start", {name: facts[name] for name in RUN_COLUMNS})
                 return
-            cells = [cell.as_run_in(run.precision) for cell in cells]
             rows["adversarial_images"] = [{"attack_id": cells[0].attack_id, **(result.image or {})}]
             rows["traces"] = [
                 {"attack_id": cells[0].attack_id, "queries": int(queries), "score": score, "met": bool(met)}

@@ -30,6 +30,7 @@ from sweep.store.layout import Damaged
 from sweep.store.mending import open_for_writing
 from sweep.store.parts import scan
 from sweep.store.reader import Store
+from sweep.store.reduced import reduced_id
 from sweep.store.tables import JOB_NOTES
 from sweep.store.writer import Writer
 
@@ -121,6 +122,9 @@ def _run_stages(study: Study, writer: Writer, executor: Executor, progress: Prog
         )
     stages.attack(missing)
     grid = grid.as_stored(layout)
+    # An attack that ended in reduced precision can have left a snapshot under its float32 id.
+    for key in grid.cells.filter(pl.col("attack_id").is_in(list(map(reduced_id, writer.interrupted))))["attack_id"]:
+        writer.add({}, finished=reduced_id(key))
     counts = cells, cells - len(missing), progress.done - cells + len(missing)
     stages.restore_clean_images(grid)
     keep_defended_examples(study, grid, writer)

@@ -95,6 +95,7 @@ class Scheduler:
                 if interrupted.is_set() and time.monotonic() > deadline:
                     break
                 self._collect()
+                self._drop_timed_out()
 
     def _resize_pool(self, later_tasks: int) -> None:
         """Asks for as many workers as there are tasks, stops idle ones, and gives up on what no worker can do."""

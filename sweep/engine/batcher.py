@@ -109,8 +109,7 @@ class Batcher:
         """Plays one round of the fullest batch, and yields after each pass through the model."""
         # The first cell comes alone, since its size decides how many fit in memory.
         while self.waiting and len(self._admitted) < (self.capacity if self._batches else 1):
-            task, has_fallen_back = self.waiting.popleft(), self.oracle.has_fallen_back
-            cell = StagedCell(self.kind, task, self.oracle.precision, has_fallen_back=has_fallen_back)
+            cell = StagedCell(self.kind, self.waiting.popleft(), self.oracle.precision, self.oracle.fallen_back)
             self._admitted[cell.task.key] = cell
             self._enter(cell)
         batch = max(self._batches.values(), key=len)

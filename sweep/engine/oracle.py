@@ -94,8 +94,9 @@ class Oracle:
         return seconds / self.backend.seconds_per_image
 
     @property
-    def has_fallen_back(self) -> bool:
-        return not self._defends_fast or any(each.has_fallen_back for each in (self._runner, *self._surrogates))
+    def fallen_back(self) -> int:
+        """A number that rises with each fast path that is given up."""
+        return (not self._defends_fast) + sum(each.fallen_back for each in (self._runner, *self._surrogates))
 
     def answer(
         self,

@@ -15,7 +15,7 @@ from sweep.kernels.backends import FLOAT32
 from sweep.kernels.draws import Draws
 
 Arrays = dict[str, np.ndarray]
-# A snapshot without this mark may come from a back end that was given up.
+# A snapshot from before the last fallback may come from a back end that was given up.
 _AFTER_FALLBACK = "after_fallback"
 _RAN_IN = "ran in "
 MERIT = "merit"  # among a stage's findings: what ranks its image, where its highest score cannot
@@ -24,9 +24,9 @@ MERIT = "merit"  # among a stage's findings: what ranks its image, where its hig
 class StagedCell:
     """The stage that a cell is in, and the results of those before it."""
 
-    def __init__(self, kind: type[AttackKind], task: AttackTask, precision: str, *, has_fallen_back: bool) -> None:
+    def __init__(self, kind: type[AttackKind], task: AttackTask, precision: str, fallen_back: int) -> None:
         self.task, self.kind, self.stage_task = task, kind.for_settings(task.settings), task
-        self._has_fallen_back, self._asked = has_fallen_back, precision
+        self._fallen_back, self._asked = fallen_back, precision
         self.precision = FLOAT32  # until it is told something in another
         self._finished: list[tuple[AttackRun, Arrays]] = []
         self.is_ensemble = isinstance(task.settings, Ensemble)
@@ -58,7 +58,7 @@ class StagedCell:
         return None
 
     def snapshot(self, of_stage: Arrays) -> bytes:
-        arrays = dict(of_stage) | ({_AFTER_FALLBACK: np.ones(1)} if self._has_fallen_back else {})
+        arrays = dict(of_stage) | ({_AFTER_FALLBACK: np.full(1, self._fallen_back)} if self._fallen_back else {})
         arrays[_RAN_IN + self.precision] = np.ones(1)
         for number, (run, findings) in enumerate(self._finished):
             counts = np.array([run.queries, run.steps, run.seconds, run.zero_gradients or 0])
@@ -72,7 +72,7 @@ class StagedCell:
             arrays = safetensors.numpy.load(snapshot)
             mark = next((name for name in arrays if name.startswith(_RAN_IN)), _RAN_IN + FLOAT32)
             is_precise = mark == _RAN_IN + FLOAT32 or self._asked != FLOAT32
-            if is_precise and (_AFTER_FALLBACK in arrays or not self._has_fallen_back):
+            if is_precise and arrays.get(_AFTER_FALLBACK, [0])[0] >= self._fallen_back:
                 self.precision = mark.removeprefix(_RAN_IN)
                 return {name: array for name, array in arrays.items() if name != mark}
         return {}

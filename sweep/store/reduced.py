@@ -5,7 +5,6 @@ its rows get those ids with the digits in reverse. So a job that asks for float3
 for "auto" looks under both, on any machine.
 """
 
-from collections.abc import Iterable
 from typing import TypeVar
 
 import polars as pl
@@ -24,16 +23,16 @@ def reduced_id(float32_id: str) -> str:
     return float32_id[::-1]
 
 
-def with_reduced_ids(float32_ids: Iterable[str]) -> list[str]:
-    return [each for own in float32_ids for each in (own, reduced_id(own))]
-
-
 def as_stored(cells: Frame, layout: Layout) -> Frame:
     """Gives cells the ids under which the store has their attacks, or else leaves them the float32 ones."""
     if "precision_asked" not in cells.collect_schema():
         return cells
-    stored = scan(layout, "results").filter(pl.col("precision") != "float32").select(IMAGE.str.reverse()).collect()
+    results = scan(layout, "results")
+    stored = results.filter(pl.col("precision") != "float32").select(IMAGE.str.reverse()).collect()
     if stored.is_empty():
         return cells
     is_reduced = (pl.col("precision_asked") == "auto") & IMAGE.is_in(stored.to_series().unique().implode())
+    # A model that was wrong already got its row before another model had the transfer image crafted.
+    unattacked = results.filter(pl.col("craft_id").is_not_null(), pl.col("status") != "ok").select("task_id").collect()
+    is_reduced &= ~pl.col("task_id").is_in(unattacked.to_series().implode())
     return cells.with_columns(pl.when(is_reduced).then(pl.col(name).str.reverse()).otherwise(name) for name in IDS)

@@ -22,7 +22,6 @@ from sweep.store.folder import NO_ROOM, Folder
 from sweep.store.layout import CONTENTS, DRAFTS, MARKER, NAMES_IN, Damaged, Layout, for_each, last_number
 from sweep.store.lease import Lease
 from sweep.store.parts import encode_part, scan
-from sweep.store.reduced import with_reduced_ids
 from sweep.store.snapshots import Snapshots
 from sweep.store.tables import IMAGE_TABLES, JOB_CELLS, JOB_PROBES, TABLES, frame
 
@@ -83,10 +82,9 @@ class Writer:
         self._seal()
         # A file that is kept for one task still has the snapshots of others, which may have finished since.
         if self._saved:
-            finished = scan(layout, "results").filter(pl.col("attack_id").is_in(with_reduced_ids(self._saved)))
-            done = with_reduced_ids(finished.select("attack_id").collect().to_series())
+            finished = scan(layout, "results").select("attack_id").filter(pl.col("attack_id").is_in(list(self._saved)))
             trained = {Path(file).stem for file in layout.files("weights")}
-            self._snapshots = dict.fromkeys(self._saved & {*done, *trained})
+            self._snapshots = dict.fromkeys(self._saved & {*finished.collect().to_series(), *trained})
             self._saved -= self._snapshots.keys()
         self.keep_reserve()
         self._thread.start()

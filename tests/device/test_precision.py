@@ -120,3 +120,22 @@ def test_the_fastest_form_wins_and_later_runs_time_nothing(tmp_path, monkeypatch
         assert dataclasses.replace(chosen(), forward=first.forward) == first
     next(tmp_path.glob("*.json")).write_text("{")
     assert chosen().name == first.name
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="OpenVINO runs only on the CPU")
+def test_a_backward_pass_that_is_slightly_wrong_is_used_in_no_precision(monkeypatch):
+    rules = pytest.importorskip("sweep.kernels.backward_graph")._RULES
+    assert runner_for(fast=True).gradients.name == "openvino"
+    monkeypatch.setitem(rules, "Reshape", lambda node, g, rule=rules["Reshape"]: rule(node, g * np.float32(1.05)))
+    monkeypatch.setattr(Forms, "native_precisions", lambda _: ["bfloat16"])
+    runner = runner_for(fast=True)
+    assert "openvino" not in {runner.backend("gradients", each).name for each in ("float32", "auto", "bfloat16")}
+
+
+@pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda x: x.data, torch.no_grad()(lambda x: x * 1)])
+def test_a_straight_through_estimator_keeps_the_modules_own_gradient(cut):
+    class Clamping(nets.Spy):
+        def forward(self, images):
+            return self.network(images + cut(images.clamp(max=0.999) - images))
+
+    assert runner_for(Clamping(nets.convnet()), fast=True).backend("gradients", "auto").name == "torch"

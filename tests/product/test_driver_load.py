@@ -1,6 +1,8 @@
 """What the driver does for each cell does not grow into a limit: images are decoded once, and snapshots share files."""
 
+import contextlib
 import tempfile
+import threading
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +13,7 @@ from sweep.driver import clean_images, scheduler
 from sweep.driver.executor import Executor
 from sweep.driver.head_start import HeadStart
 from sweep.driver.pool import LocalPool
+from sweep.engine import worker
 from sweep.engine.running import Running
 from sweep.images import source
 from sweep.store import writer as writing
@@ -96,3 +99,17 @@ def test_work_that_the_driver_began_goes_on_in_the_workers(job, out, tmp_path, m
     monkeypatch.setattr(Executor, "_pool", pool := LocalPool("cpu"))
     assert_same_rows(results_of(job, out, workers=None), expected)
     assert pool._worker._models.runners and 300 <= len(rounds) < 350
+
+
+def test_a_model_that_hangs_in_the_driver_is_timed_out_and_its_cells_go_on(job, out, monkeypatch):
+    def play(*given):
+        if threading.current_thread().name == "head-start":
+            released.wait()
+        return play_round(*given)
+
+    released, play_round = threading.Event(), Running.play_round
+    monkeypatch.setattr(Running, "play_round", play)
+    monkeypatch.setattr(Executor, "_pool", LocalPool("cpu"))
+    monkeypatch.setattr(worker, "_warnings_as_notes", lambda _: contextlib.nullcontext())
+    assert len(results_of(job, out, workers=None, patience=3)) == 6
+    released.set()

@@ -59,3 +59,11 @@ def test_a_label_only_attack_refuses_reduced_precision(job, out):
     job["attacks"] = [{"name": "boundary", "precision": "float16"}]
     with pytest.raises(InputError, match=r"precision: boundary .* only in float32"):
         run(job, out)
+
+
+def test_a_model_that_is_wrong_already_keeps_its_row_when_another_has_the_image_crafted(job, out, monkeypatch):
+    job["models"].append({"name": "other", "factory": f"{NETS}:convnet", "args": {"seed": 1}})
+    job["attacks"] = [{"name": "mi_fgsm", "surrogates": "toy"}]
+    pretend_reduced_precision(monkeypatch)
+    rows = results_of(job, out)
+    assert len(rows) == 12 and set(rows["status"]) == {"ok", "misclassified"} and run(job, out).computed == 0
