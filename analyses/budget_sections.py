@@ -22,19 +22,13 @@ class Distances:
 
 
 def budget_exhibits(
-    results: pl.DataFrame, traces: pl.LazyFrame, models: pl.DataFrame, near: Distances
+    results: pl.DataFrame, traces: pl.LazyFrame, models: pl.DataFrame, near: Distances, *, is_wide: bool
 ) -> Iterator[Exhibit]:
+    """A wide grid has too many lines to draw, and gets only the table at equal budgets."""
     progress = Progress(results, traces)
-    steps = progress.successes()
-    yield Exhibit(
-        "success_by_queries",
-        "Success against queries",
-        "The share of attacked cells that had succeeded within a number of queries, at any distance. A line ends at "
-        "the most queries that any of its runs made. A gradient counts as one query. At the right: successes over "
-        "attacked cells.",
-        steps,
-        figures.success_against_queries(steps),
-    )
+    # An attack that always runs all of its steps would give a single step.
+    if not is_wide and ((results["stop_reason"] == "goal").any() or results["eps"].has_nulls()):
+        yield _by_queries(progress.successes())
     # Where every attack is bounded, the distances are the bounds.
     if near == Distances() and results["eps"].null_count() == 0:
         return
@@ -48,8 +42,8 @@ def budget_exhibits(
     l2_of = {name: l2[model_id] for name, model_id in models.select("model", "model_id").iter_rows()}
     limits = {"l2": _l2_limits(l2_of), "linf": f"L∞ ≤ {bound_label(linf)}"}
 
-    distances = progress.distances()
-    for norm in NORMS:
+    distances = pl.DataFrame() if is_wide else progress.distances()
+    for norm in () if is_wide else NORMS:
         name, steps = NORM_NAMES[norm], progress.successes(within[norm])
         own = distances.drop(column for column in distances.columns if ({*NORMS} - {norm}) & {*column.split("_")})
         yield Exhibit(
@@ -83,4 +77,16 @@ def _l2_limits(by_model: dict[str, float]) -> str:
         return f"L2 ≤ {limits.pop():g}"
     return "L2 ≤ " + "; ".join(
         f"{limit:g} for {', '.join(name for name, own in by_model.items() if own == limit)}" for limit in sorted(limits)
+    )
+
+
+def _by_queries(steps: pl.DataFrame) -> Exhibit:
+    return Exhibit(
+        "success_by_queries",
+        "Success against queries",
+        "The share of attacked cells that had succeeded within a number of queries, at any distance. A line ends at "
+        "the most queries that any of its runs made. A gradient counts as one query. At the right: successes over "
+        "attacked cells.",
+        steps,
+        figures.success_against_queries(steps),
     )

@@ -25,6 +25,7 @@ _COLUMNS = (
     *("job", "model", "model_id", "goal", "tau", "attack", "attack_id", "attack_params", "feedback", "eps"),
     *("defense", "defense_params", "adaptive", "image_id", "status", "success", "stop_reason", "queries"),
     *("zero_gradients", "clean_id", "label", "target", "repeat", "clean_predicted", "norm", "stage"),
+    *("attack_label", "defense_label"),
 )
 _WHITE_BOX = pl.col("feedback") == "gradients"
 _TRANSFERRED = pl.col("feedback") == "transfer"

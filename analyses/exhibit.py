@@ -22,3 +22,5 @@ class Exhibit:
     figure: Figure | None = None
     chapter: str = "Attacks and defenses"
     shown: pl.DataFrame | None = None  # the table for the page and for LaTeX, where it differs from the CSV file's
+    is_open: bool = False  # on the page, where the others are folded
+    note: str = ""  # under the table, in LaTeX

@@ -10,8 +10,19 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
+from sweep.analyses.grids import heatmap
+from sweep.analyses.labels import short_names, threat_label
 from sweep.analyses.rates import ATTACKED, UNDEFENDED
-from sweep.analyses.style import WIDTH, legend_below, look, panels, series_name, wrapped
+from sweep.analyses.style import (
+    COLUMN_WIDTH,
+    MOST_LINES,
+    PAGE_WIDTH,
+    legend_below,
+    look,
+    panels,
+    short_series_name,
+    wrapped,
+)
 from sweep.store.robustness import NORM_NAMES
 
 DrawLine = Callable[[Axes, pl.DataFrame, dict[str, Any]], tuple[Line2D, float]]  # gives the line, and its last value
@@ -21,10 +32,16 @@ def accuracy_against_eps(curves: pl.DataFrame) -> Figure:
     """Draws a panel for each norm, with a line for each defended model."""
     job = pl.format("{}: ", "job") if curves["job"].n_unique() > 1 else pl.lit("")
     defense = pl.when(UNDEFENDED).then(pl.lit("")).otherwise(pl.format(" with {}", "defense"))
-    curves = curves.with_columns(series=job + pl.col("model") + defense)
+    curves = curves.with_columns(series=job + pl.col("model").replace(short_names(curves["model"])) + defense)
     names = curves["series"].unique(maintain_order=True).to_list()
+    if len(names) > MOST_LINES:
+        bounds = [threat_label(norm, eps) if eps else "clean" for norm, eps in curves.select("norm", "eps").rows()]
+        ordered = curves.with_columns(bound=pl.Series(bounds)).sort(
+            pl.col("eps") > 0, "norm", "eps", maintain_order=True
+        )
+        return heatmap(ordered, "series", "bound", "accuracy_rate", "Accuracy")
     norms = [own for norm in NORM_NAMES if len(own := curves.filter(norm=norm))]
-    figure, handles = Figure(figsize=(WIDTH, 3.2), layout="constrained"), {}
+    figure, handles = Figure(figsize=(COLUMN_WIDTH if len(norms) == 1 else PAGE_WIDTH, 2.2), layout="constrained"), {}
     for axes, own in zip(figure.subplots(1, len(norms), squeeze=False, sharey=True)[0], norms, strict=True):
         is_linf = own["norm"][0] == "linf"
         own = own.with_columns(x=(pl.col("eps") * 255).round() if is_linf else "eps")
@@ -71,9 +88,9 @@ def distance_against_queries(distances: pl.DataFrame, norm: str, name: str) -> F
 def _against_queries(table: pl.DataFrame, quantity: str, draw: DrawLine, *, share_y: bool) -> Figure:
     """Each line's successes over attacked cells stand in a column to the right, in the order that the lines end."""
     figure, handles = Figure(layout="constrained"), {}
-    table = table.with_columns(series=series_name())
+    table = table.with_columns(series=short_series_name())
     names = table["series"].unique(maintain_order=True).to_list()
-    for axes, own in panels(figure, table, 3.0, sharex=True, sharey=share_y):
+    for axes, own in panels(figure, table, 2.3, for_print=True, sharex=True, sharey=share_y):
         endings = []
         for (name,), line in own.group_by("series", maintain_order=True):
             handles[name], last = draw(axes, line, look(names.index(name)))
@@ -93,9 +110,9 @@ def _against_queries(table: pl.DataFrame, quantity: str, draw: DrawLine, *, shar
 
 def noise_of_successes(results: pl.DataFrame) -> Figure:
     figure = Figure(layout="constrained")
-    runs = results.filter(UNDEFENDED, ATTACKED).with_columns(series=series_name())
+    runs = results.filter(UNDEFENDED, ATTACKED).with_columns(series=short_series_name())
     names = runs["series"].unique(maintain_order=True).to_list()
-    for axes, own in panels(figure, runs, 1.0 + 0.45 * len(names), sharex=True, sharey=True):
+    for axes, own in panels(figure, runs, 1.0 + 0.45 * len(names), for_print=True, sharex=True, sharey=True):
         for (name,), group in own.group_by("series", maintain_order=True):
             won, row = group.filter("success")["l2"], names.index(name)
             box = {"facecolor": look(row)["color"], "alpha": 0.6}
@@ -106,17 +123,19 @@ def noise_of_successes(results: pl.DataFrame) -> Figure:
                 )  # fmt: skip
             _count_at_edge(axes, row, f"{len(won)}/{len(group)}")
         _name_rows(axes, names)
-        axes.set_xlabel("L2 of the noise, on [0, 1] pixels")
+        axes.set_xlabel("L2 of the noise")
     figure.axes[0].set_xlim(left=0)
     return figure
 
 
 def defenses(effect: pl.DataFrame) -> Figure:
     figure, handles = Figure(layout="constrained"), {}
-    effect = effect.filter(pl.col("attacked") > 0).with_columns(series=series_name())
+    effect = effect.filter(pl.col("attacked") > 0).with_columns(series=short_series_name())
     names, kinds = (effect[column].unique(maintain_order=True).to_list() for column in ("series", "defense"))
     offsets = np.linspace(-0.5, 0.5, len(kinds) + 4)[2:-2]
-    for axes, own in panels(figure, effect, 1.0 + 0.16 * len(names) * (len(kinds) + 1), sharex=True, sharey=True):
+    for axes, own in panels(
+        figure, effect, 1.0 + 0.16 * len(names) * (len(kinds) + 1), for_print=True, sharex=True, sharey=True
+    ):
         for row in own.iter_rows(named=True):
             kind, rate = kinds.index(row["defense"]), row["success_rate"]
             place = names.index(row["series"]) + offsets[kind]
@@ -125,14 +144,14 @@ def defenses(effect: pl.DataFrame) -> Figure:
             handles[row["defense"]] = axes.errorbar(rate, place, xerr=error, **style)
             _count_at_edge(axes, place, f"{row['successes']}/{row['attacked']}")
         _name_rows(axes, names)
-        axes.set(xlim=(-0.03, 1.03), xlabel="Success after the defense, with 95% interval")
+        axes.set(xlim=(-0.03, 1.03), xlabel="Success after the defense")
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     legend_below(figure, handles)
     return figure
 
 
 def _name_rows(axes: Axes, names: list[str]) -> None:
-    axes.set_yticks(range(len(names)), [wrapped(name, 28) for name in names])
+    axes.set_yticks(range(len(names)), [wrapped(name, 18) for name in names])
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.grid(False, axis="y")
 

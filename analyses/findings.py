@@ -1,7 +1,8 @@
 """What a paper's analyses make of a store: exhibits, verdicts on its claims, and what the data is not enough for."""
 
+import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -34,23 +35,31 @@ class Claim:
 Findings = Iterator[Exhibit | Missing | Claim]
 
 
+def only_exhibits(findings: Iterable[Exhibit | Missing | Claim]) -> Iterator[Exhibit]:
+    """Gives the tables and figures, without the numbers that they have in the paper."""
+    for each in findings:
+        if isinstance(each, Exhibit):
+            title = re.sub(r"^(Table|Figure|Section)s? [A-Z\d.]*\d[.:] ", "", each.title)
+            yield replace(each, title=title[0].upper() + title[1:])
+
+
 def as_exhibits(findings: Iterable[Exhibit | Missing | Claim], citation: str) -> Iterator[Exhibit]:
-    claims, missing = [], []
-    for finding in findings:
-        if isinstance(finding, Claim):
-            claims.append((finding.text, finding.verdict, finding.images, finding.numbers or None, finding.paper))
-        elif isinstance(finding, Missing):
-            missing.append((finding.title, finding.advice))
-        else:
-            yield finding
+    """Gives the verdicts on a paper's claims, then its tables and figures, and last what the store lacks."""
+    found = list(findings)
+    claims = [
+        (each.text, each.verdict, each.images, each.numbers or None, each.paper)
+        for each in found
+        if isinstance(each, Claim)
+    ]
+    missing = [(each.title, each.advice) for each in found if isinstance(each, Missing)]
     caption = (
         f"The main claims of {citation}, each with the rule that decides it here. A verdict needs {LEAST_IMAGES} "
         "images an attack, and is not a test of significance."
     )
     columns = "claim", "verdict", "images", "this_run", "paper"
-    yield Exhibit(
-        "claims", "Paper against run", caption, pl.DataFrame(claims, columns, orient="row", infer_schema_length=None)
-    )
+    table = pl.DataFrame(claims, columns, orient="row", infer_schema_length=None)
+    yield Exhibit("claims", "The paper's claims against this run", caption, table, is_open=True)
+    yield from (each for each in found if isinstance(each, Exhibit))
     if missing:
         table = pl.DataFrame(missing, ["absent", "what_to_add_to_the_job"], orient="row")
         yield Exhibit("absent", "What the store lacks data for", "A rerun computes only what is new.", table)

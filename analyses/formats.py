@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,12 @@ _LATEX = {
     "τ": r"$\tau$",
     "×": r"$\times$",
     "–": "--",
+    "“": "``",
+    "”": "''",
+    '"': "{\\ttfamily\\char34}",
+    **{"≤": r"$\leq$", "≥": r"$\geq$", "∞": r"$\infty$", "−": "$-$", "±": r"$\pm$", "ρ": r"$\rho$"},
 }
+_MOST_RESIZED = 300
 _HEADINGS = {
     "l2": "L2",
     "linf": "L∞",
@@ -54,15 +60,18 @@ def to_display(table: pl.DataFrame) -> pl.DataFrame:
     """Text under readable headings. Rates other than noise are percentages; `x_low` and `x_high` are an interval."""
     shown = {}
     for name in table.columns:
+        if table[name].dtype == pl.String and not name.isidentifier():  # Such a heading holds a user's words.
+            shown[name] = table[name].fill_null("–").to_list()
+            continue
         stem, _, suffix = name.rpartition("_")
         heading = _HEADINGS.get(name) or " ".join(_HEADINGS.get(word, word) for word in name.split("_"))
         is_share = f"{stem}_rate" in table.columns and not stem.endswith(("noise", "learning"))
-        if suffix == "low":
+        if suffix == "low" and f"{stem}_high" in table.columns:
             limits = table.select(name, f"{stem}_high").iter_rows()
             heading = f"{stem.replace('_', ' ')}, 95% interval" if "95% interval" in shown else "95% interval"
             form = "{:.0%}".format if is_share else partial(_text, is_share=False)
             shown[heading] = ["–" if low is None else f"{form(low)} to {form(high)}" for low, high in limits]
-        elif suffix != "high":
+        elif suffix != "high" or f"{stem}_low" not in table.columns:
             shown[heading] = [_text(value, is_share and suffix == "rate") for value in table[name].to_list()]
     return pl.DataFrame(shown, schema=dict.fromkeys(shown, pl.String))
 
@@ -72,12 +81,31 @@ def is_numeric(column: pl.Series) -> bool:
     return bool(column.str.contains(r"^(–|(at most )?(-?[\d.,]+(e[+-]\d+)?%?( to )?){1,2})$").all())
 
 
-def to_latex(table: pl.DataFrame) -> str:
+def to_latex(table: pl.DataFrame, note: str = "") -> str:
+    """Gives a tabular that fits the line it is put in: long text wraps, and what is still too wide shrinks."""
     shown = to_display(table)
-    header, *rows = (" & ".join(map(_escape, row)) + r" \\" for row in [shown.columns, *shown.iter_rows()])
-    alignment = "".join("r" if is_numeric(column) else "l" for column in shown)
-    lines = [r"% Needs \usepackage{booktabs}", rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule"]
-    return "\n".join([*lines, *rows, r"\bottomrule", r"\end{tabular}", ""])
+    rows = [" & ".join(map(_escape, row)) + r" \\" for row in shown.iter_rows()]
+    header = " & ".join(_stacked(column.name, "r" if is_numeric(column) else "l") for column in shown) + r" \\"
+    alignment = "".join(map(_alignment, shown))
+    lines = [
+        r"% Needs \usepackage{booktabs} and \usepackage{graphicx}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        *(rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+        r"\end{tabular}}",
+    ]
+    # TeX cannot hold hundreds of rows in one box.
+    lines = lines if len(rows) <= _MOST_RESIZED else [lines[0], *lines[2:-1], r"\end{tabular}"]
+    return "\n".join([*lines, *[rf"\par\smallskip{{\footnotesize\raggedright {_escape(note)}\par}}"] * bool(note), ""])
+
+
+def _alignment(column: pl.Series) -> str:
+    return "r" if is_numeric(column) else "p{16em}" if (column.str.len_chars() > 45).any() else "l"
+
+
+def _stacked(heading: str, side: str) -> str:
+    lines = textwrap.wrap(heading, 12, break_long_words=False, break_on_hyphens=False)
+    body = r"\\".join(map(_escape, lines))
+    return body if len(lines) < 2 else rf"\begin{{tabular}}[b]{{@{{}}{side}@{{}}}}{body}\end{{tabular}}"
 
 
 def _escape(text: str) -> str:

@@ -1,7 +1,9 @@
 """Short names for attacks and defenses, which still tell every pair of them apart."""
 
 import json
+import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import polars as pl
@@ -32,6 +34,13 @@ def defense_labels(rows: pl.DataFrame) -> pl.Expr:
     return pl.lit(_labels(rows, "defense", always=("bits", "size", "quality", "form", "eps", "attack", "of")))
 
 
+def short_names(names: Iterable[str]) -> dict[str, str]:
+    """Maps models' names to ones without their hub and their weights' tag, wherever that keeps them apart."""
+    short = {name: re.sub(r"^timm/([^.\s]+)(\.\S+)?|^hf/\S+/(\S+)", r"\1\3", name) for name in names}
+    counts = Counter(short.values())
+    return {name: own if counts[own] == 1 else name for name, own in short.items()}
+
+
 def bound_label(eps: float, norm: str = "linf") -> str:
     """Writes the bound that was used, such as 12/255 for 0.05 in L∞."""
     return f"{whole_levels(eps)}/255" if norm == "linf" else readable(eps, 6)
@@ -43,8 +52,11 @@ def threat_label(norm: str, eps: float) -> str:
 
 
 def _labels(results: pl.DataFrame, kind: str, always: tuple[str, ...]) -> pl.Series:
-    """Shows the settings in `always`, and those that vary."""
-    keys = kind, f"{kind}_params", "model"
+    """Shows the settings in `always`, and those that vary. A job's own label stands for the name and for `always`."""
+    given = pl.col(f"{kind}_label") if f"{kind}_label" in results.columns else pl.lit(None, pl.String)
+    results = results.with_columns(called=pl.coalesce(given, kind), is_given=given.is_not_null())
+    keys = "called", f"{kind}_params", "model"
+    given_names = set(results.filter("is_given")["called"].unique())
     # A user's method can have an `eps` of its own, which is no bound.
     is_attack_in_linf = pl.col("eps").is_not_null() & (pl.col("norm") == "linf")
     in_levels = is_attack_in_linf if kind == "attack" else pl.col(kind) == "adversarial_training"
@@ -60,8 +72,16 @@ def _labels(results: pl.DataFrame, kind: str, always: tuple[str, ...]) -> pl.Ser
         for key in settings:
             values[among(name, own, model, key)].add(repr(own.get(key)))
 
+    steps = defaultdict(set)
+    for name, own, model in variants:
+        steps[name, model, repr({key: value for key, value in own.items() if key != "alpha"})].add(own.get("alpha"))
+    free_alpha = {(name, model) for (name, model, _), own in steps.items() if len(own) > 1}
+
     def label(name: str, own: dict[str, Any], model: str, in_levels: bool, digits: int) -> str:
-        shown = dict.fromkeys([*always, *(key for key in own if len(values[among(name, own, model, key)]) > 1)])
+        varying = [key for key in own if len(values[among(name, own, model, key)]) > 1]
+        shown = dict.fromkeys([*(key for key in always if key in varying or name not in given_names), *varying])
+        # A step size that only follows the bound would double the length of a name.
+        shown = {key: None for key in shown if key != "alpha" or (name, model) in free_alpha}
         texts = {
             key: bound_label(own[key]) if key == "eps" and in_levels else readable(own[key], digits)
             for key in shown

@@ -118,8 +118,11 @@ def defense_effect(results: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def clean_accuracy(answers: pl.DataFrame) -> pl.DataFrame:
-    """From the store's `clean_answers`. `lost` and `gained` compare each with the image's undefended prediction."""
+def clean_accuracy(answers: pl.DataFrame, labels: pl.DataFrame) -> pl.DataFrame:
+    """From the store's `clean_answers` and `given_labels`.
+
+    `lost` and `gained` compare each with the image's undefended prediction.
+    """
     image, right, before = ["job", "model", "clean_id", "label"], pl.col("right"), pl.col("before")
     answers = answers.filter(right.is_not_null().all().over(DEFENDED))
     paired = answers.join(answers.filter(UNDEFENDED).select(*image, before=right), image, maintain_order="left")
@@ -133,4 +136,5 @@ def clean_accuracy(answers: pl.DataFrame) -> pl.DataFrame:
         lost=(before & ~right).sum(),
         gained=(right & ~before).sum(),
     )
-    return table.with_columns(defense=defense_labels(table)).drop("defense_params")
+    table = table.join(labels, DEFENDED, "left", maintain_order="left")
+    return table.with_columns(defense=defense_labels(table)).drop("defense_params", "defense_label")

@@ -18,7 +18,7 @@ _CAPTION = (
     "cascade searched them all to its end. What oblivious attacks leave flatters a defense, and is no robust accuracy."
 )
 _CURVE_CAPTION = (
-    "The table above as curves, with 95% intervals. At 0 stands clean accuracy. A hollow point is “at most”, and a "
+    "Robust accuracy, with 95% intervals. At 0 stands clean accuracy. A hollow point is “at most”, and a "
     "bound without a figure leaves a gap. Lines only join the points: nothing was measured between them."
 )
 
@@ -28,10 +28,12 @@ def exhibits(store: Store, linf: float | None = None, l2: float | None = None) -
     from sweep.analyses.figures import accuracy_against_eps  # The end of a run needs only the table.
 
     rows = robustness(store, [(norm, eps) for norm, eps in (("linf", linf), ("l2", l2)) if eps]).collect()
-    yield Exhibit("robustness", "Robust accuracy", _CAPTION, rows, shown=for_reading(rows))
+    yield Exhibit("robustness", "Robust accuracy, with intervals", _CAPTION, rows, shown=for_reading(rows))
     if len(curves := _curves(rows)):
         figure, shown = accuracy_against_eps(curves), for_reading(rows.drop_nulls("robust"))
-        yield Exhibit("accuracy_by_eps", "Accuracy against eps", _CURVE_CAPTION, curves, figure, shown=shown)
+        yield Exhibit(
+            "accuracy_by_eps", "Accuracy against eps", _CURVE_CAPTION, curves, figure, shown=shown, is_open=True
+        )
 
 
 def _curves(rows: pl.DataFrame) -> pl.DataFrame:
@@ -50,11 +52,12 @@ def _curves(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def percent(share: pl.Expr, digits: int = 1) -> pl.Expr:
+    return share.map_elements(f"{{:.{digits}%}}".format, pl.String)
+
+
 def for_reading(rows: pl.DataFrame) -> pl.DataFrame:
     """Gives shares of all the images for counts, and leaves out the columns that would be empty."""
-
-    def percent(share: pl.Expr, digits: int = 1) -> pl.Expr:
-        return share.map_elements(f"{{:.{digits}%}}".format, pl.String)
 
     images, is_known = pl.col("images"), pl.col("robust").is_not_null()
     low, high = wilson(pl.col("robust") / images, images.cast(pl.Float64))

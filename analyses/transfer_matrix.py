@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from sweep.analyses.exhibit import Exhibit
-from sweep.analyses.labels import labelled, threat_label
+from sweep.analyses.labels import labelled, short_names, threat_label
 from sweep.analyses.rates import ATTACKED, RIGHT_WHEN_CLEAN, UNDEFENDED, success_columns
-from sweep.analyses.style import WIDTH, wrapped
+from sweep.analyses.style import PAGE_WIDTH, wrapped
 
-_MOST_WRITTEN = 14  # targets, above which the numbers no longer fit their squares
+_MOST_WRITTEN = 9  # targets, above which the numbers no longer fit their squares
 _CAPTION = (
     "The share of images that fool the target, of those that it gets right when clean. They are crafted on the source "
     "alone. In a framed square the target, with any defense, is among the sources, so that is a white-box figure. A "
@@ -29,14 +29,16 @@ def exhibits(stored: pl.DataFrame) -> Iterator[Exhibit]:
     settings = {text: json.loads(text) for text in rows["attack_params"].unique()}
     sources = {text: own.pop("surrogates") for text, own in settings.items()}
     knows_the_defense = pl.col("adaptive") & pl.col("derived_model_id").is_null()
+    short = short_names([*rows["model"].unique(), *(name for own in sources.values() for name in own)])
     rows = labelled(
         rows.with_columns(
             sources=pl.col("attack_params").replace_strict(sources, return_dtype=pl.List(pl.String)),
             attack_params=pl.col("attack_params").replace({text: json.dumps(own) for text, own in settings.items()}),
         )
     ).with_columns(
-        source=pl.col("sources").list.join(" + "),
-        victim=pl.when(UNDEFENDED).then("model").otherwise(pl.format("{} with {}", "model", "defense")),
+        source=pl.col("sources").list.eval(pl.element().replace(short)).list.join(" + "),
+        victim=pl.col("model").replace(short)
+        + pl.when(UNDEFENDED).then(pl.lit("")).otherwise(" with " + pl.col("defense")),
         white_box=pl.col("sources").list.contains(pl.col("model")) & (UNDEFENDED | knows_the_defense),
     )
     matrices = rows.sort("norm", "eps", maintain_order=True).group_by("job", "attack", "goal", maintain_order=True)
@@ -45,7 +47,7 @@ def exhibits(stored: pl.DataFrame) -> Iterator[Exhibit]:
         table = pairs.agg(**success_columns()).rename({"victim": "target_model"})
         title = f"Transfer at {threat_label(own['norm'][0], own['eps'][0])}"
         about = f"{job}: " * (rows["job"].n_unique() > 1) + f"{attack}, {goal}. "
-        yield Exhibit(f"transfer_matrix_{number}", title, about + _CAPTION, table, _drawn(table))
+        yield Exhibit(f"transfer_matrix_{number}", title, about + _CAPTION, table, _drawn(table), is_open=number <= 2)
 
 
 def _drawn(table: pl.DataFrame) -> Figure:
@@ -53,7 +55,7 @@ def _drawn(table: pl.DataFrame) -> Figure:
     # In the targets' order, so that the white-box squares form a diagonal.
     sources = sorted(table["source"].unique(), key=lambda name: ([*targets, name].index(name), name))
     rates = np.full((len(sources), len(targets)), np.nan)
-    size = min(WIDTH, 3.2 + 0.95 * len(targets)), 1.7 + min(0.55, 12 / len(sources)) * len(sources)
+    size = min(PAGE_WIDTH, 2.1 + 0.6 * len(targets)), 1.7 + min(0.55, 12 / len(sources)) * len(sources)
     figure = Figure(figsize=size, layout="constrained")
     axes = figure.subplots()
     for row in table.iter_rows(named=True):

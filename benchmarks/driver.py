@@ -11,6 +11,7 @@ from typing import Any
 
 from PIL import Image
 
+import sweep
 from benchmarks.simulation import SimulatedPool, grid_job
 from benchmarks.workloads import data_folder
 from sweep.analyses.cautions import cautions
@@ -54,3 +55,6 @@ def _wide_grid(folder: Path) -> Iterator[tuple[str, str]]:
         print(*cautions(store), sep="\n")
     lines = summary.getvalue().count("\n")
     yield "30 models × 200 settings: summary", f"{lines} lines in {time.process_time() - start:.1f} CPU s"
+    start = time.perf_counter()
+    sweep.report(store)
+    yield "30 models × 200 settings: report", f"{time.perf_counter() - start:.0f} s"

@@ -19,9 +19,10 @@ with LibrariesFirst():
 
 if TYPE_CHECKING:
     from sweep.driver.run import Summary
+    from sweep.store.merging import Merged
     from sweep.store.reader import Store
 
-__all__ = ["InputError", "evaluate", "open", "run"]
+__all__ = ["InputError", "evaluate", "merge", "open", "report", "run"]
 
 # A wheel has kernels/, analyses/ and jobs/ inside this package. In a checkout they lie beside it.
 if not (Path(__file__).parent / "kernels").is_dir():
@@ -53,6 +54,36 @@ def run(
 def open(path: str | PathLike[str], job: str | None = None) -> Store:
     """A store's tables as Polars LazyFrames and its images as arrays, for all of its jobs or for one."""
     with LibrariesFirst():
-        from sweep.store.reader import Store
+        from sweep.analyses.notebook import ShownStore
 
-        return Store(path, job)
+        return ShownStore(path, job)
+
+
+def report(
+    store: Store | Summary | str | PathLike[str],
+    to: str | PathLike[str] | None = None,
+    *,
+    job: str | None = None,
+    paper: int | Sequence[int] = (),
+    l2: float | None = None,
+    linf: float | None = None,
+) -> Path | str:
+    """Writes the report of a store, a run's summary or a store's folder, as `sweep report` does. Gives the page."""
+    with LibrariesFirst():
+        from sweep.analyses.report import write_report
+
+        shown: Any = open(store, job) if isinstance(store, str | PathLike) else getattr(store, "store", store)
+        shown = shown if job is None else open(shown.layout.root, job)
+        if job is None and len(shown.jobs) < len(shown.layout.job_files()):
+            (job,) = shown.jobs
+        if job is not None and to is None:
+            to = shown.layout.url(shown.layout.job_report(job))
+        return write_report(shown, l2, linf, to, papers=[paper] if isinstance(paper, int) else paper)
+
+
+def merge(*sources: str | PathLike[str], into: str | PathLike[str]) -> list[Merged]:
+    """Adds to the store `into` all that the sources have and it lacks. The sources are never changed."""
+    with LibrariesFirst():
+        from sweep.store.merging import merge
+
+        return merge(sources, into)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import html
 import itertools
 import json
 import os
@@ -22,13 +23,11 @@ if TYPE_CHECKING:
     import polars as pl
     from torch import nn
 
+    from sweep.analyses.notebook import ShownStore
     from sweep.store.folder import Folder
-    from sweep.store.reader import Store
 
 Place = str | os.PathLike[str]
 USUAL_EPS = {"linf": "8/255", "l2": "0.5"}
-# With so few cores, Ray's workers take longer to start than they save.
-_FEW_CORES = 4
 _HEADER = "# Made by `sweep evaluate`, which leaves this file alone once you edit it. Checksum: {:08x}\n"
 
 
@@ -39,7 +38,7 @@ class Evaluation:
     robustness: pl.DataFrame  # the store's table of that name, with a row for each bound
     warnings: list[str]
     failed: int  # cells that failed, and images that could not be read
-    store: Store
+    store: ShownStore
     report: Path | str | None
     job_file: Path | str | None  # None for a module or an array, which no file can name
 
@@ -54,6 +53,10 @@ class Evaluation:
         """The share of the images that are robust, by the bound that was used. `robustness` explains a None."""
         rows = self.robustness.select("eps", "robust", "images").iter_rows()
         return {eps: None if robust is None else robust / images for eps, robust, images in rows}
+
+    def _repr_html_(self) -> str:
+        warnings = "".join(f"<p><b>Warning.</b> {html.escape(each)}</p>" for each in self.warnings)
+        return self.store._repr_html_() + warnings
 
     def __repr__(self) -> str:
         from sweep.analyses.formats import to_display
@@ -88,8 +91,8 @@ def evaluate(
 ) -> Evaluation:
     """Measures a model's clean accuracy, and its robust accuracy at each `eps`. Finished work is never done again.
 
-    `model` is a name, "file.py:function" or a module, and `images` is a path, an array or a tensor. The other arguments
-    are the job file's keys of those names, and `sweep.run`'s options. Raises InputError for bad input.
+    `model` is a name, "file.py:function" or a module, and `images` is a path, an array, a tensor or a Dataset. The
+    other arguments are the job file's keys of those names, and `sweep.run`'s options. Raises InputError for bad input.
     """
     with LibrariesFirst():
         from sweep.analyses.cautions import cautions
@@ -110,8 +113,6 @@ def evaluate(
         if has_file := bool(source) and _is_path(model):
             stem = _file_name(f"{Path(weights).stem if weights else name}-{attack}-{norm}".lower())
             job["name"] = _free_name(folder, stem)
-        if workers is None and not (address or os.environ.get("RAY_ADDRESS")) and _cores() <= _FEW_CORES:
-            workers = 0
         try:
             summary = sweep.run(job, folder.root, workers=workers, device=device, address=address)
         except InputError as error:
@@ -125,11 +126,8 @@ def evaluate(
         errors = store.errors.select("message").unique(maintain_order=True).head(3).collect().to_series()
         warnings = [each.removeprefix(f"{summary.job}: ") for each in (*cautions(store), *notices(store), *errors)]
         if report:
-            from sweep.analyses.report import write_report
-
             try:
-                # The papers' chapters would triple the time, but a report that has them must not lose them.
-                page = write_report(sweep.open(folder.root), papers=folder.has("report/tables/paper1_claims.csv"))
+                page = sweep.report(folder.root)
             except InputError as error:
                 warnings.append(f"`sweep report` failed: {error}")
         return Evaluation(store.robustness.collect(), warnings, summary.failed, store, page, job_file)
@@ -193,10 +191,6 @@ def _absolute(value: Any) -> Any:
 
 def _file_name(text: str) -> str:
     return re.sub(r"[^\w.-]|^\.", "_", text)[-100:]
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _free_name(folder: Folder, stem: str) -> str:

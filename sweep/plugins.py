@@ -1,8 +1,12 @@
-"""A user's own attack, defense or probe, named as "file.py:name". Its revision is the hash of its source."""
+"""A user's own attack, defense or probe, named as "file.py:name" or given as a class.
+
+Its revision is the hash of its source.
+"""
 
 import dataclasses
 import inspect
 import typing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,20 +28,29 @@ BASES: dict[str, tuple[type, ...]] = {
 }
 
 
-def load_method(kind: str, file: Path, symbol: str, name: str) -> Any:
-    def prepared(found: Any) -> Any:
-        if not isinstance(found, type) or not issubclass(found, BASES[kind]):
-            raise InputError(f"{symbol} must be a subclass of sweep.methods.{BASES[kind][0].__name__}")
-        if inspect.isabstract(found):
-            raise InputError(f"{symbol} must define {', '.join(sorted(vars(found)['__abstractmethods__']))}")
-        settings: Any = found.settings if issubclass(found, Attack) else found
-        _declare_settings(settings)
-        if kind == "attack" and "eps" in settings.__dataclass_fields__ and not issubclass(settings, BoundedSettings):
-            raise InputError(f"{symbol} has an eps that nothing enforces: inherit BoundedSettings, or rename it")
-        return found
+def _prepared(kind: str, symbol: str, found: Any) -> Any:
+    if not isinstance(found, type) or not issubclass(found, BASES[kind]):
+        raise InputError(f"{symbol} must be a subclass of sweep.methods.{BASES[kind][0].__name__}")
+    if inspect.isabstract(found):
+        raise InputError(f"{symbol} must define {', '.join(sorted(vars(found)['__abstractmethods__']))}")
+    settings: Any = found.settings if issubclass(found, Attack) else found
+    _declare_settings(settings)
+    if kind == "attack" and "eps" in settings.__dataclass_fields__ and not issubclass(settings, BoundedSettings):
+        raise InputError(f"{symbol} has an eps that nothing enforces: inherit BoundedSettings, or rename it")
+    return found
 
+
+def adopt_method(kind: str, given: type, name: str) -> Any:
+    """Takes a class of the calling program's. Its revision is the hash of its code and of all that this uses."""
+    method = _prepared(kind, given.__name__, given)
+    contents = ObjectDigest().add(method, getattr(method, "settings", None))
+    digest = contents.digest() + (digest_of_files(files) if (files := contents.named_files()) else "")
+    return type(given.__name__, (method,), {"name": name, "revision": digest + str(getattr(method, "revision", ""))})
+
+
+def load_method(kind: str, file: Path, symbol: str, name: str) -> Any:
     with OwnCode(file, symbol) as code:
-        method = code.use(prepared)
+        method = code.use(partial(_prepared, kind, symbol))
         digest = code.digest + _digest_of_the_rest(code, method, getattr(method, "settings", None))
     # A subclass, since the file may only have imported the class.
     return type(symbol, (method,), {"name": name, "revision": digest + str(getattr(method, "revision", ""))})

@@ -13,8 +13,8 @@ import torch
 
 from sweep.kernels.noise import random_signs, upsampled, upsampling_gain
 
-_COLOUR = 0.35  # beside grey's 1, at full resolution. It grows with the subspace
-_COARSEST_SIDE, _VALUES_A_QUERY = 56, 3
+_COLOUR = 0.35  # beside grey's first weight of 1, at full resolution. It grows with the subspace
+_COARSEST_SIDE, _VALUES_A_QUERY, _GREY_QUERIES_A_VALUE = 56, 3, 2
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,14 @@ class Directions:
 
     like: torch.Tensor  # an image
     subspace: int = 1
-    leans_grey: bool = False
+    grey: float = 0.0  # the weight of a draw that all three colours share
 
     @classmethod
     def fast(cls, like: torch.Tensor, queries: int, subspace: int | None = None) -> "Directions":
-        """Gives the fast forms' directions after so many queries. They get finer, so none stays out of reach."""
+        """Gives the fast directions after so many queries. They tend to the papers', so none is out of reach."""
         affordable = math.isqrt(like.numel() // (_VALUES_A_QUERY * max(queries, 1)))
-        return cls(like, subspace or max(1, min(min(like.shape[1:]) // _COARSEST_SIDE, affordable)), len(like) == 3)
+        grey = max(0.0, 1 - queries / (_GREY_QUERIES_A_VALUE * like.numel())) * (len(like) == 3)
+        return cls(like, subspace or max(1, min(min(like.shape[1:]) // _COARSEST_SIDE, affordable)), grey)
 
     @property
     def coarse_shape(self) -> tuple[int, ...]:
@@ -38,11 +39,11 @@ class Directions:
     def coarse(self, keys: np.ndarray) -> torch.Tensor:
         """Gives directions before their resizing, with values of a mean square of 1."""
         channels, *extent = self.coarse_shape
-        signs = random_signs(keys, (channels + self.leans_grey, *extent), self.like)
-        if not self.leans_grey:
+        signs = random_signs(keys, (channels + bool(self.grey), *extent), self.like)
+        if not self.grey:
             return signs
-        length = math.hypot(1, colour := _COLOUR * self.subspace)
-        return torch.add(signs[:, :1].div_(length), signs[:, 1:], alpha=colour / length)
+        length = math.hypot(self.grey, colour := _COLOUR * self.subspace)
+        return torch.add(signs[:, :1].mul_(self.grey / length), signs[:, 1:], alpha=colour / length)
 
     def full(self, keys: np.ndarray) -> torch.Tensor:
         """Gives directions of the image's size, with values of a mean square of about 1."""

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+import sweep
 from sweep.cli.evaluate import evaluate
 from sweep.driver.options import PATIENCE_SECONDS, WorkerOptions
 from sweep.errors import InputError
@@ -129,15 +130,22 @@ def report(
     ] = None,
     l2: Annotated[float | None, _threshold_option("L2", "the largest eps, or 0.5 at 32 px and 5 at 224")] = None,
     linf: Annotated[float | None, _threshold_option("L∞", "the largest eps, or 8/255")] = None,
+    paper: Annotated[list[int] | None, typer.Option(metavar="1|2", help="Add that paper's claims and figures.")] = None,
 ) -> None:
     """Write index.html, with every table and figure as a file beside it."""
-    from sweep.analyses.report import write_report
-    from sweep.store.reader import Store
+    print(sweep.report(store, to, job=job, paper=paper or (), l2=l2, linf=linf))
 
-    opened = Store(store, job)
-    if job is not None and to is None:
-        to = opened.layout.url(opened.layout.job_report(job))
-    print(write_report(opened, l2, linf, to))
+
+@app.command()
+def merge(
+    sources: Annotated[list[str], typer.Argument(metavar="DIR...", help="Stores, which are only read.")],
+    into: Annotated[str, typer.Option(metavar="DIR", help="The store to add to. It is made if it does not exist.")],
+) -> None:
+    """Unite stores by their cells' ids. If it is interrupted, the same command finishes it."""
+    from sweep.terminal import printable
+
+    for merged in sweep.merge(*sources, into=into):
+        print(*map(printable, str(merged).split("\n")), sep="\n")
 
 
 @app.command()
@@ -150,7 +158,7 @@ def export(
     weights: Annotated[bool, typer.Option("--weights", help="Write the trained models' weights instead.")] = False,
     job: OnlyJob = None,
 ) -> None:
-    """Write adversarial images as FOLDER/<attack_id>.png."""
+    """Write adversarial images as FOLDER/<attack_id>.png, with their labels in exported.csv."""
     from sweep.store.export import export_images, export_weights
     from sweep.store.reader import Store
 
@@ -180,11 +188,15 @@ def prune(
 
 
 @app.command("list")
-def list_everything() -> None:
+def list_everything(
+    what: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="A name, or models, attacks, defenses, probes, jobs or keys.")
+    ] = None,
+) -> None:
     """List models, attacks, defenses, probes and bundled jobs, with every setting."""
     from sweep.cli.catalogue import catalogue_text
 
-    print(catalogue_text())
+    print(catalogue_text(what))
 
 
 def main() -> None:

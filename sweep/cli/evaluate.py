@@ -28,7 +28,7 @@ def evaluate(
     split: Annotated[str | None, _option("NAME", "Of CIFAR or of a Parquet folder.")] = None,
     count: Annotated[int | None, _option("N", "So many images, balanced by class. Default: all.")] = None,
     out: Annotated[str | None, _option("DIR", "For the store, job file and report. Default: runs/<model>.")] = None,
-    workers: Annotated[int | None, _option("N", "Default: as for `run`, but 0 on up to four cores.")] = None,
+    workers: Annotated[int | None, _option("N", "Default: one per GPU, or per core. 0 works without Ray.")] = None,
     device: Annotated[str | None, _option("gpu|cpu", "Default: GPUs, if there are any.")] = None,
     address: Annotated[str | None, _option("RAY", "Join this Ray cluster.")] = None,
 ) -> None:

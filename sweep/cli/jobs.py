@@ -7,10 +7,9 @@ from collections.abc import Sequence
 import polars as pl
 import typer
 
-from sweep.analyses import robust_accuracy
+from sweep.analyses.answer import TITLE, Answer
 from sweep.analyses.cautions import cautions
 from sweep.analyses.formats import to_display
-from sweep.analyses.labels import labelled
 from sweep.analyses.rates import overview
 from sweep.cli import INTERRUPTED
 from sweep.cli.status import error_lines
@@ -46,8 +45,7 @@ def run_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], op
             print("Interrupted. Progress is saved; the same command resumes.", file=sys.stderr)
             raise typer.Exit(INTERRUPTED) from None
         store = summary.store
-        done = summary.already_done + summary.computed
-        print(f"{printable(summary.job)}: {done:,} of {summary.cells:,} cells done, {summary.computed:,} in this run")
+        print(summary.headline)
         if summary.models_trained:
             print(f"  and {summary.models_trained:,} models trained in this run")
         if summary.probe_cells:
@@ -77,8 +75,10 @@ def plan_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], *
 
 
 def print_figures(store: Store) -> None:
-    accuracy = robust_accuracy.for_reading(store.robustness.collect()).drop("job")
-    for title, rows in (("Success", overview(labelled(store.results_by_job.collect()))), ("Robust accuracy", accuracy)):
+    """Prints the main table and, where that leaves out an attack's goal or cost, the success rates."""
+    answer = Answer(store)
+    tables = {} if answer.shows_every_attack else {"Success": overview(answer.results)}
+    for title, rows in (tables | {TITLE: answer.table.drop("job")}).items():
         if len(shown := to_display(rows if len(rows) <= _MOST_ROWS else rows.head(_ROWS_OF_MANY))):
             print(f"\n{title}:", table(shown.columns, shown.iter_rows()), sep="\n")
         if hidden := len(rows) - len(shown):

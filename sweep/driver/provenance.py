@@ -4,6 +4,7 @@ import json
 import os
 import platform
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from sweep.job.schema import ModelBlock
@@ -21,6 +22,7 @@ def model_row(block: ModelBlock, model: Model) -> dict[str, Any]:
         "model_id": card.model_id,
         "model": block.name,
         "source": model.spec.arch or block.factory or type(block.module).__name__,
+        "weights": "trained by this job" if block.train is not None else block.weights and Path(block.weights).name,
         "family": block.family or card.family,
         "group": block.group,
         "behaviour": untrained(model).card.behaviour.as_text(),

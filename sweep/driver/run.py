@@ -3,11 +3,13 @@
 import os
 import re
 from dataclasses import dataclass
+from html import escape
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from sweep.analyses.notebook import ShownStore
 from sweep.driver.examples import keep_defended_examples
 from sweep.driver.executor import Executor
 from sweep.driver.job_names import RAY_COPY, claim_name, left_out
@@ -29,13 +31,13 @@ from sweep.planning.training import Training
 from sweep.store.layout import Damaged
 from sweep.store.mending import open_for_writing
 from sweep.store.parts import scan
-from sweep.store.reader import Store
 from sweep.store.reduced import reduced_id
 from sweep.store.tables import JOB_NOTES
 from sweep.store.writer import Writer
+from sweep.terminal import printable
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Summary:
     """What a run did. The counts are of cells, unless they say otherwise."""
 
@@ -51,8 +53,19 @@ class Summary:
     left_out: int  # finished cells that the job asked for last time, and not now
 
     @property
-    def store(self) -> Store:
-        return Store(self.out, self.job)
+    def store(self) -> ShownStore:
+        return ShownStore(self.out, self.job)
+
+    @property
+    def headline(self) -> str:
+        done, failed = self.already_done + self.computed, f"; {self.failed:,} errors" * bool(self.failed)
+        return f"{printable(self.job)}: {done:,} of {self.cells:,} cells done, {self.computed:,} in this run{failed}"
+
+    def __repr__(self) -> str:
+        return f"{self.headline}\n\n{self.store!r}"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(self.headline)}</p>{self.store._repr_html_()}"
 
 
 def default_store(study: Study) -> Path:

@@ -16,7 +16,7 @@ MOST_BANDS = 32
 class Arrays(Source):
     def __init__(self, images: np.ndarray, labels: np.ndarray | None, class_names: Sequence[str] = ()) -> None:
         self._images = _as_levels(_channels_first(images))
-        classes = [None] * len(images) if labels is None else _classes(labels, len(images))
+        classes = [None] * len(images) if labels is None else as_classes(labels, len(images))
         self.entries = [Entry(str(row), label) for row, label in enumerate(classes)]
         self.class_names = tuple(class_names)
         self.channels = self._images.shape[1]
@@ -67,7 +67,7 @@ def _as_levels(images: np.ndarray) -> np.ndarray:
     )
 
 
-def _classes(labels: np.ndarray, count: int) -> Sequence[str | int]:
+def as_classes(labels: np.ndarray, count: int) -> Sequence[str | int]:
     if labels.shape not in ((count,), (count, 1)):
         raise InputError(f"labels has shape {labels.shape}; expected one class for each of the {count} images")
     if labels.dtype.kind in "US":

@@ -8,7 +8,8 @@ from sweep.images.folders import SUFFIXES
 from sweep.images.source import Entry
 from sweep.text_files import whole_number
 
-NAMES = ("LOC_val_solution.csv", "images.csv", "dev_dataset.csv")
+EXPORTED = "exported.csv"  # what `sweep export` writes beside its images
+NAMES = (EXPORTED, "LOC_val_solution.csv", "images.csv", "dev_dataset.csv")
 _IMAGE_FOLDERS = ("images", "val", "ILSVRC/Data/CLS-LOC/val", "ILSVRC2012_img_val", ".")
 
 

@@ -42,6 +42,7 @@ class AttackChoice:
     models: frozenset[str]
     repeats: int
     precision: str = "float32"
+    label: str | None = None
 
     def __post_init__(self) -> None:
         if self.attack.feedback is Feedback.LABELS or issubclass(self.attack, Outside):
@@ -74,6 +75,7 @@ class DefenseChoice:
     attacks: frozenset[str]
     repeats: int | None  # judge only an attack's first so many repeats
     adaptive: bool = False
+    label: str | None = None
 
     @property
     def preprocessor(self) -> Defense:
@@ -180,7 +182,7 @@ class Job:
         points = expand_outside(block, attack) if issubclass(attack, Outside) else expand(block, attack.settings)
         with located("surrogates"):
             points = [each.with_helpers(self._helpers_named(each.helpers)) for each in points]
-        grid = itertools.product(points, targets, taus, [models], [repeats], block.precision)
+        grid = itertools.product(points, targets, taus, [models], [repeats], block.precision, [block.label])
         return [AttackChoice(key, attack, *point) for point in grid]
 
     def _defense_choices(self, block: DefenseBlock) -> list[DefenseChoice]:
@@ -193,7 +195,7 @@ class Job:
             self._require_train_images()
             defenses = [_with_sampler(each, attacks[0], self._attacks_named(None)) for each in defenses]
         return [
-            DefenseChoice(defense, models, frozenset(attacks), block.repeats, adaptive)
+            DefenseChoice(defense, models, frozenset(attacks), block.repeats, adaptive, block.label)
             for defense, adaptive in itertools.product(defenses, block.adaptive)
         ]
 

@@ -7,7 +7,7 @@ from sweep.job.schema import AttackBlock, DefenseBlock, ProbeBlock
 
 _USERS_OWN_KEYS = ("args", "target", "array", "labels")
 _METHODS = ("attacks", "defenses", "probes", "of")
-_KEYWORDS = ("select", "fit", "backend", "on", "variant", "basis", "norm", "form", "attack", "attacks")
+_KEYWORDS = ("select", "fit", "backend", "on", "variant", "basis", "norm", "precision", "form", "attack", "attacks")
 _COMMON_KEYS = {*AttackBlock.model_fields, *DefenseBlock.model_fields, *ProbeBlock.model_fields}
 
 

@@ -1,17 +1,18 @@
 """Applies `--set key=value` to a job before it is checked."""
 
+import copy
 from pathlib import Path
 from typing import Any
 
 from sweep.errors import InputError, located, unknown
 from sweep.job.toml import PATH_FIX, parse_toml
 
-_TEXT_KEYS = ("name", "group", "family")
+_TEXT_KEYS = ("name", "label", "group", "family")
 _PATH_KEYS = ("path", "labels", "weights", "factory")
 
 
 def apply_override(job: dict[str, Any], override: str) -> None:
-    """Sets one key. A block of a list is picked by its position or its name: `attacks.0.eps`, `attacks.bim.eps`."""
+    """Sets one key. A block of a list is picked by its position, its name, a tag, or `all`."""
     key, equals, text = (part.strip() for part in override.partition("="))
     with located(f"--set {override}"):
         if not key or not equals:
@@ -44,16 +45,24 @@ def _assign(node: Any, key: str, value: Any) -> None:
             node[first] = value
     elif isinstance(node, list) and rest:
         names = [str(block.get("name")) if isinstance(block, dict) else "" for block in node]
-        # A name can hold dots, so the longest one that fits is meant.
-        name = max((name for name in names if key.startswith(f"{name}.")), key=len, default=None)
-        if name is not None:
-            for block in (block for block, own in zip(node, names, strict=True) if own == name):
-                _assign(block, key.removeprefix(f"{name}."), value)
-        elif first.isdecimal() and int(first) < len(node):
+        tags = [_tags(block) for block in node]
+        # A name can hold dots, so the longest one that fits is meant. A name goes before a tag.
+        for labels in ([[name] for name in names], tags):
+            fitting = [label for own in labels for label in own if key.startswith(f"{label}.")]
+            if label := max(fitting, key=len, default=None):
+                for block in (block for block, own in zip(node, labels, strict=True) if label in own):
+                    _assign(block, key.removeprefix(f"{label}."), copy.deepcopy(value))
+                return
+        if first.isdecimal() and int(first) < len(node):
             _assign(node[int(first)], rest, value)
         else:
-            raise unknown("block", first, names)
+            raise unknown("block", first, dict.fromkeys([*names, *(tag for own in tags for tag in own)]))
     elif isinstance(node, list):
         raise InputError("name the block, by position or name, as in attacks.0.eps or attacks.bim.eps")
     else:
         raise InputError(f"there is no table that could hold {first!r}")
+
+
+def _tags(block: Any) -> list[str]:
+    tags = block.get("tags", []) if isinstance(block, dict) else []
+    return [*map(str, tags if isinstance(tags, list) else [tags]), "all", "*"]

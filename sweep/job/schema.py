@@ -38,7 +38,7 @@ class Block(BaseModel):
 
 class SourceBlock(Block):
     path: str | None = None
-    array: Any = Field(None, description="from Python, in place of `path`: an array or tensor of images")
+    array: Any = Field(None, description="from Python, in place of `path`: an array, a tensor or a torch Dataset")
     labels: Any = Field(
         None, description="a CSV for the folder at `path` that lies elsewhere; or the labels of `array`"
     )
@@ -134,12 +134,15 @@ class MethodBlock(Block):
     model_config = ConfigDict(extra="allow")
 
     name: Name
-    factory: str | None = Field(None, description="file.py:Class, for a method of your own")
+    factory: str | type | None = Field(
+        None, description="a method of your own: file.py:Class or, from Python, the class"
+    )
     models: Names | None = Field(None, description="names or tags; by default all")
     repeats: Repeats | None = Field(None, description="by default the job's")
 
 
 class AttackBlock(MethodBlock):
+    label: Name | None = Field(None, description="its name in tables and figures; no part of a cell's id")
     outside: str | None = Field(None, description="file.py:function, around an attack of another library")
     black_box: bool = Field(False, description="with `outside`: the function uses no gradient")
     target: Annotated[list[Target], Listed, Field(min_length=1)] | None = Field(
@@ -154,6 +157,7 @@ class AttackBlock(MethodBlock):
 
 
 class DefenseBlock(MethodBlock):
+    label: Name | None = Field(None, description="its name in tables and figures; no part of a cell's id")
     attacks: Names | None = Field(None, description="attack names; by default all")
     adaptive: Annotated[list[bool], Listed, Field(min_length=1)] = Field(
         [False], description="true: the attack runs through the defense"

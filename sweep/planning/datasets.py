@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader
 
 from sweep.errors import InputError, describe, located
 from sweep.images import pixels
 from sweep.images.arrays import Arrays
+from sweep.images.items import Items
 from sweep.images.layouts import open_images
 from sweep.images.source import Content, Source
 from sweep.job.job import Job
@@ -105,6 +107,12 @@ class Dataset:
 def _open(job: Job, key: str, block: SourceBlock) -> Source:
     if block.array is not None:
         with located(f"{key}.array"):
+            if isinstance(block.array, DataLoader):
+                raise InputError("a DataLoader may shuffle and drop images; give its `.dataset`")
+            if isinstance(block.array, torch.utils.data.Dataset):
+                if block.labels is not None:
+                    raise InputError("a Dataset has its labels in its items, so leave `labels` out")
+                return Items(block.array)
             return Arrays(_as_array(block.array), None if block.labels is None else _as_array(block.labels))
     if not (given := block.path or job.file.images.path):
         raise InputError(f"{key}: path is required")

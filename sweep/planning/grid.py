@@ -22,7 +22,7 @@ from sweep.planning.starts import Starts
 from sweep.planning.targets import NONE
 from sweep.store.layout import Layout
 from sweep.store.reduced import IMAGE, as_stored
-from sweep.store.tables import CELL
+from sweep.store.tables import JOB_CELLS
 
 UNTRACED = "untraced"  # see `engine_revisions`
 
@@ -155,7 +155,7 @@ def _cells_of_model(
     )
     is_transfer = np.array([choice.transfers for choice in chosen.values()])
     runs = per_image[row].hstack(
-        per_attack.cast({name: CELL[name] for name in per_attack.columns if name in CELL})[attack]
+        per_attack.cast({name: JOB_CELLS[name] for name in per_attack.columns if name in JOB_CELLS})[attack]
     )
     runs = runs.with_columns(
         attack_id=ids.text(attack_ids),
@@ -176,7 +176,7 @@ def _cells_of_model(
             prediction_id=ids.text(prediction_ids(defended, clean_ids, each.preprocessor)).gather(row),
             defense_index=index,
             **_constants(defense=each.defense.name, defense_params=each.defense.canonical()),
-            **_constants(adaptive=each.adaptive, derived_model_id=derived_id),
+            **_constants(adaptive=each.adaptive, derived_model_id=derived_id, defense_label=each.label),
         )
         is_repeated = pl.col("repeat") < each.repeats if each.repeats else True
         frames.append(cells.filter(pl.col("attack").is_in(list(each.attacks)), is_repeated))
@@ -234,6 +234,7 @@ def _runs(
         "attack_params": params,
         **choice.settings.threat.columns(),
         "tau": choice.tau,
+        "attack_label": choice.label,
         "precision_asked": choice.precision,
         "max_queries": choice.settings.query_limit,
     }
@@ -241,4 +242,4 @@ def _runs(
 
 
 def _constants(**values: object) -> dict[str, pl.Expr]:
-    return {name: pl.lit(value, CELL[name]) for name, value in values.items()}
+    return {name: pl.lit(value, JOB_CELLS[name]) for name, value in values.items()}

@@ -1,4 +1,4 @@
-"""Adversarial images as PNG files, and trained weights under their models' names. No file is ever replaced."""
+"""Adversarial images as PNG files, and trained weights under their models' names. No file of the user's is replaced."""
 
 import io
 import os
@@ -7,20 +7,27 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 from PIL import Image
 
 from sweep.errors import InputError
+from sweep.images.label_files import EXPORTED
 from sweep.images.pixels import to_picture
 from sweep.store.folder import Folder
+from sweep.store.layout import ID
 from sweep.store.outputs import in_the_way
 from sweep.store.reader import Store
 
 _MOST_BANDS_IN_PNG = 4
+_MANIFEST = {"file": pl.String, "label": pl.Int64, "target": pl.Int64}
 _UNSAFE_IN_A_NAME = r"[^\w.-]|^[.-]"
 
 
 def export_images(store: Store, folder: str | os.PathLike[str], where: str | None = None) -> int:
-    """Writes `<attack_id>.png` for each attack with a row of `results` that meets the SQL condition."""
+    """Writes `<attack_id>.png` for each attack with a row of `results` that meets the SQL condition.
+
+    A manifest gives each its clean image's label, so that the folder is a set of images itself.
+    """
     rows = store.query(f"SELECT * FROM results WHERE ({where or 'true'}\n)")
 
     def files() -> Iterable[tuple[str, bytes]]:
@@ -32,7 +39,26 @@ def export_images(store: Store, folder: str | os.PathLike[str], where: str | Non
                 to_picture(image.transpose(2, 0, 1)).save(file := io.BytesIO(), "PNG", compress_level=1)
                 yield f"{attack_id}.png", file.getvalue()
 
-    return len(_write_new(Folder(folder), files(), _same_picture))
+    place = Folder(folder)
+    listed = _listed(place)
+    names = _write_new(place, files(), _same_picture)
+    own = rows.select(file=pl.col("attack_id") + ".png", label="label", target="target").filter(
+        pl.col("file").is_in(names)
+    )
+    if len(own):
+        place.write(EXPORTED, pl.concat([listed, own]).unique("file").sort("file").write_csv().encode())
+    return len(names)
+
+
+def _listed(folder: Folder) -> pl.DataFrame:
+    """Reads the manifest of an earlier export, to add to it. Any other file of that name is the user's."""
+    lines = (folder.read(EXPORTED) or b"").decode(errors="replace").splitlines()
+    is_ours = lines[:1] == [",".join(_MANIFEST)] and all(
+        re.fullmatch(rf"{ID}\.png,\d+,\d*", line) for line in lines[1:]
+    )
+    if folder.is_taken(EXPORTED) and not is_ours:
+        raise in_the_way(folder, [EXPORTED])
+    return pl.read_csv("\n".join(lines).encode(), schema=_MANIFEST) if lines else pl.DataFrame(schema=_MANIFEST)
 
 
 def export_weights(store: Store, folder: str | os.PathLike[str]) -> list[Path]:

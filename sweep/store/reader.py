@@ -48,13 +48,14 @@ class Store:
 
     @property
     def results(self) -> pl.LazyFrame:
-        return self.results_by_job.unique("task_id", keep="first", maintain_order=True).drop("job")
+        return self.results_by_job.unique("task_id", keep="first", maintain_order=True).select(*TABLES["results"])
 
     @property
     def results_by_job(self) -> pl.LazyFrame:
-        """The results with a `job` column. A cell is listed once for each job and goal that asks for it."""
-        asked, stored = self.cells.select("job", "task_id", *NAMES), self.all_results.drop(*NAMES)
-        return asked.join(stored, on="task_id", maintain_order="left").select("job", *TABLES["results"])
+        """The results with their `job` and its labels. A cell is listed once for each job and goal that asks for it."""
+        labels = "attack_label", "defense_label"
+        asked, stored = self.cells.select("job", "task_id", *NAMES, *labels), self.all_results.drop(*NAMES)
+        return asked.join(stored, on="task_id", maintain_order="left").select("job", *TABLES["results"], *labels)
 
     @property
     def all_results(self) -> pl.LazyFrame:

@@ -30,10 +30,10 @@ _ROW = *DEFENDED, "norm", "eps"
 _FACED = (pl.col("defense") == "none") | pl.col("adaptive")
 _ANY_WRONG_CLASS = pl.col("target").is_null() & pl.col("tau").is_null()
 # An attack can miss its target or its `tau`, and still leave the image misclassified.
-_BREAKS = pl.col("success") | (~_ANY_WRONG_CLASS & (pl.col("predicted") != pl.col("label")) & BEATS_THE_LABEL)
+BREAKS = pl.col("success") | (~_ANY_WRONG_CLASS & (pl.col("predicted") != pl.col("label")) & BEATS_THE_LABEL)
 # A run that stopped at a success which the judge then denied did not finish its search.
 _MISLED = _FACED & pl.col("stop_reason").eq_missing("goal")
-_IN_VAIN = (pl.col("status") == "ok") & (pl.col("queries") > 0) & _ANY_WRONG_CLASS & ~_BREAKS & ~_MISLED
+_IN_VAIN = (pl.col("status") == "ok") & (pl.col("queries") > 0) & _ANY_WRONG_CLASS & ~BREAKS & ~_MISLED
 _UNFINISHED = pl.col("status").is_null()
 # Each image gets the largest bound among its cells of each of these kinds.
 _KINDS = {
@@ -70,7 +70,13 @@ def robustness(store: "Store", more: Collection[tuple[str, float]] = ()) -> pl.L
         )
         .drop("place")
         .lazy()
+        .join(given_labels(store), DEFENDED, "left", maintain_order="left")
     )
+
+
+def given_labels(store: "Store") -> pl.LazyFrame:
+    """Gives the `defense_label` of each defended model whose job has one."""
+    return store.cells.drop_nulls("defense_label").group_by(DEFENDED).agg(pl.min("defense_label"))
 
 
 def _bounds(cells: pl.DataFrame, more: Collection[tuple[str, float]]) -> pl.DataFrame:
@@ -96,8 +102,8 @@ def _in_norm(norm: str, rows: pl.DataFrame, right: pl.DataFrame, cells: pl.DataF
     facts = cells.lazy().select(
         *_IMAGE,
         "attack",
-        nearest=pl.when(_BREAKS).then(norm),
-        nearest_oblivious=pl.when(_BREAKS & ~_FACED).then(norm),
+        nearest=pl.when(BREAKS).then(norm),
+        nearest_oblivious=pl.when(BREAKS & ~_FACED).then(norm),
         **{name: pl.when(kind).then(bound) for name, kind in _KINDS.items()},
     )
     own = right.lazy().with_row_index("image").join(facts, _IMAGE).drop(_IMAGE).collect().lazy()

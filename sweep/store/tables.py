@@ -31,7 +31,7 @@ _PIXELS = _columns(("channels height width", _INTEGER), ("pixels", pl.Binary()))
 
 TABLES = {
     "models": _columns(
-        ("model_id model source family group behaviour", _TEXT),
+        ("model_id model source family group behaviour weights", _TEXT),
         ("depth parameters channels height width class_count", _INTEGER),
         ("tags classes", pl.List(_TEXT)),
         ("mean std", pl.List(_REAL)),
@@ -86,7 +86,7 @@ JOB_NOTES = {
     ),
 }
 # Lists that release 0.1.0 wrote have only the ids, `attack` and NAMES; their other columns read as null.
-JOB_CELLS = CELL | _columns(("prediction_id precision_asked", _TEXT))
+JOB_CELLS = CELL | _columns(("prediction_id precision_asked attack_label defense_label", _TEXT))
 JOB_PROBES = _columns(
     ("probe_id baseline_id attack_id second_attack_id probe probe_params observer observer_id", _TEXT),
     ("target parts baseline_parts", _INTEGER),

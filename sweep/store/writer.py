@@ -154,18 +154,18 @@ class Writer:
     def keep_weights(self, training_id: str, checkpoint: bytes, curve: list[dict[str, Any]]) -> None:
         """Stores a trained model. Its file has a copy of the learning curve, which no run could compute again."""
         timeless = [{name: value for name, value in row.items() if name != "seconds"} for row in curve]
-        self._add_file(
+        self.add_file(
             self.layout.weights(training_id), checksums.with_header(checkpoint, {"curve": json.dumps(timeless)})
         )
         self.add({}, finished=training_id)
 
     def remember_job(self, name: str, cells: pl.DataFrame, notes: Mapping[str, Any]) -> None:
         """Replaces the list of cells that the job asks for."""
-        self._add_file(self.layout.job(name), job_lists.encode(cells.select(*JOB_CELLS), {"name": name, **notes}))
+        self.add_file(self.layout.job(name), job_lists.encode(cells.select(*JOB_CELLS), {"name": name, **notes}))
 
     def remember_probes(self, job: str, cells: pl.DataFrame) -> None:
         if len(cells) or self.layout.job_probes(job) in self.contents.files:
-            self._add_file(self.layout.job_probes(job), job_lists.encode(cells.select(*JOB_PROBES), {"name": job}))
+            self.add_file(self.layout.job_probes(job), job_lists.encode(cells.select(*JOB_PROBES), {"name": job}))
 
     def record(self, add: Iterable[str] = (), remove: Iterable[str] = (), **fields: Any) -> None:
         """Changes the record of the store's contents."""
@@ -200,7 +200,8 @@ class Writer:
         if not self.layout.is_remote and not self.layout.has(RESERVE):
             self.write(RESERVE, os.urandom(_RESERVE_BYTES))  # Zeros would take no room on a disk that compresses.
 
-    def _add_file(self, file: str, content: bytes) -> None:
+    def add_file(self, file: str, content: bytes) -> None:
+        """Writes a file, and records that the store should have it."""
         self.write(file, content)
         self.record(add=[file])
 

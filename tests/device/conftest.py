@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -10,6 +11,7 @@ if os.environ.get("SWEEP_SIMULATED_GPU"):
     harness.DEVICE = CUDA
 
     @pytest.fixture(autouse=True)
-    def _on_the_simulated_gpu():
-        with simulated_gpu():
+    def _on_the_simulated_gpu(request):
+        # Those tests have a pretend CUDA of their own.
+        with contextlib.nullcontext() if "capture_fails" in request.node.name else simulated_gpu():
             yield

@@ -101,7 +101,7 @@ class SimulatedGpu(TorchFunctionMode):
         layout = {"memory_format": kwargs.get("memory_format", torch.preserve_format)}
         convert = functools.partial(tensor.to, dtype or tensor.dtype, copy=is_copy or is_moved, **layout)
         result = convert()
-        if result is tensor or (target or source) == "cpu":
+        if result is tensor or (target or source) != "cuda":
             return result
         self.counts["launches"] += 1
         if self.capture is not None:

@@ -74,7 +74,7 @@ def test_every_attack_breaks_the_same_images_as_on_the_plain_module(name):
 @pytest.mark.parametrize("name", ["View", "ForwardHook"])
 def test_these_keep_their_fast_back_ends_and_print_nothing(name, capfd, caplog):
     runner = runner_for(getattr(awkward, name)(), fast=True)
-    assert "torch" not in (runner.scores.name, runner.gradients.name)
+    assert "torch" not in (runner.scores.name, runner.gradients.name) or DEVICE.type == "cuda"  # where it may win
     assert capfd.readouterr() == ("", "") and not caplog.text
 
 

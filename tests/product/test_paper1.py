@@ -164,7 +164,7 @@ def test_a_tiny_run_has_every_table_and_figure(stand_ins, tmp_path, out):
     job["attacks"][0] |= {"eps": "128/255", "max_queries": 1500, "models": "resnet50"}
     summary = run(job, out)
     assert not summary.failed
-    page = write_report(summary.store).read_text().split("<h2>Paper ")[1]
+    page = write_report(summary.store, papers=[1]).read_text().split("<h2>Paper ")[1].split("<h2>")[0]
     titles = re.findall(r"<h3>((?:Table|Figure) A?\d|Section 5\.1)\.", page)
     expected = [f"Table {each}" for each in TABLES.split()] + [f"Figure {each}" for each in FIGURES.split()]
     assert sorted(titles) == sorted([*expected, "Section 5.1"]) and "lacks data" not in page
@@ -190,7 +190,7 @@ def test_a_tiny_run_has_every_table_and_figure(stand_ins, tmp_path, out):
 
 
 def test_an_absent_table_says_what_to_add(job, out):
-    write_report(run(job, out).store)
+    write_report(run(job, out).store, papers=[1])
     advice = " ".join(pl.read_csv(out / "report/tables/paper1_absent.csv")["what_to_add_to_the_job"])
     assert all(f'name = "{name}"' in advice for name in PROBES if name != "plane") and "`target`" in advice
 

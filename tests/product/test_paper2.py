@@ -54,7 +54,7 @@ def test_a_tiny_run_has_every_table_and_figure(tmp_path, out, monkeypatch):
     assert bounds_without_images(study.job, 4)[0] == len(plan.missing) == 4 * 2 * 3 * (4 * 4 + 2)
     assert not run(first, out).failed + run(second | {"defenses": [], "repeats": 1}, out).failed
 
-    page = write_report(store := sweep.open(out)).read_text()
+    page = write_report(store := sweep.open(out), papers=[2]).read_text()
     titles = re.findall(r"<h3>((?:Table|Figure) \w+)\.", page)
     expected = [f"Table {each}" for each in ("I", "II", "III", "IV")] + [
         f"Figure {each}" for each in [*"12345678", "9a", "9b"]

@@ -33,14 +33,14 @@ def test_the_report_is_offline_complete_and_keeps_text_as_text(job, out):
     store = run(job, out).store
     page, folder = write_report(store).read_text(), out / "report"
 
-    assert "<script" not in page and "&lt;script&gt;" in page
+    assert page.count("<script") == 1 and "&lt;script&gt;" in page
     links = re.findall(r'(?:href|src)="(?!data:|#)([^"]*)"', page)
     assert len(links) > 15 and all((folder / link).stat().st_size for link in links)
     for kind, suffixes in (("tables", {".csv", ".tex"}), ("figures", {".png", ".pdf"})):
         stems = {file.stem for file in (folder / kind).iterdir()}
         assert {file.name for file in (folder / kind).iterdir()} == {a + b for a in stems for b in suffixes}
-    assert re.search("<h3>(.*)</h3>", page)[1] == "Robust accuracy"
-    assert "at most " in page
+    assert re.search("<h3>(.*)</h3>", page)[1] == "Accuracy, clean and under attack"
+    assert "Figure A2" not in page and "<h2>Paper" not in page
     assert "clean prediction serves as the label" in page and "merged" in page
     assert r"\textless{}script\textgreater{}\$a\_b\%\&" in (folder / "tables/success.tex").read_text()
 
@@ -72,7 +72,7 @@ def test_an_observers_own_mistakes_are_no_transfer():
 
 def test_a_store_in_which_nothing_was_attacked_still_has_a_report(job, out):
     job["images"]["classes"] = job["attacks"][0]["target"] = int(np.load(job["images"]["path"])["labels"][0])
-    assert "Clean accuracy" in write_report(run(job, out).store).read_text()
+    assert "100.0%" in write_report(run(job, out).store).read_text()
 
 
 def test_distance_against_queries_agrees_with_the_traces(job, out):

@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "kernels": "",
     "images": "",
     "store": "images",
-    "analyses": "store",
+    "analyses": "images store",
     "training": "images",
     "models": "images kernels",
     "attacks": "kernels",
@@ -31,7 +31,7 @@ MAY_IMPORT = {
     "testing": "attacks engine images kernels plugins",
     "job": "attacks defenses images models plugins probes store training",
     "planning": "attacks defenses engine images job kernels models probes store training",
-    "driver": "attacks defenses engine images job kernels models planning store",
+    "driver": "analyses attacks defenses engine images job kernels models planning store",
     "evaluation": "analyses attacks store",
     "cli": "analyses attacks defenses driver evaluation job kernels models planning probes store training",
 }
