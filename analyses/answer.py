@@ -18,15 +18,22 @@ CAPTION = (
 )
 _MOST_ATTACKS, _MOST_BOUNDS, _MOST_DESCRIBED = 6, 8, 2
 _ROW = *DEFENDED, "adaptive"
+_COLUMNS = (
+    *(*_ROW, "attack", "attack_params", "attack_label", "defense_label", "goal", "target", "tau", "norm", "eps"),
+    *("clean_id", "image_id", "label", "status", "success", "predicted", "clean_predicted", "confidence", "p_label"),
+    *("queries", "l2", "seconds"),
+)
 _WORST = "worst case, "
 
 
 class Answer:
     """What a store's jobs found. `table` has a row for each model and defense, with its figures as text."""
 
-    def __init__(self, store: Store) -> None:
-        self.results = labelled(store.results_by_job.collect())
+    def __init__(self, store: Store, *, is_whole: bool = False) -> None:
+        """`results` has only the columns that a summary needs, unless it `is_whole`."""
+        columns = pl.all() if is_whole else pl.col(_COLUMNS)
         rows = store.robustness.collect()
+        self.results = labelled(store.results_by_job.select(columns).collect())
         self.robustness = rows.with_columns(named=defense_labels(rows), bound=_bounds(rows))
         self._short = short_names(rows["model"])
         self.table = self._table() if len(rows) else pl.DataFrame(schema={"job": pl.String, "model": pl.String})

@@ -51,7 +51,7 @@ def write_report(
     """
     if strangers := set(papers) - {1, 2}:
         raise InputError(f"paper: must be 1 or 2, not {strangers.pop()!r}")
-    folder, files, answer = Folder(to or store.layout.url("report")), dict[str, bytes](), Answer(store)
+    folder, files, answer = Folder(to or store.layout.url("report")), dict[str, bytes](), Answer(store, is_whole=True)
     short = short_names(store.models.select("model").collect().to_series())
     with matplotlib.rc_context(RC), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")

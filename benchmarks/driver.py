@@ -18,7 +18,7 @@ from sweep.analyses.cautions import cautions
 from sweep.cli.jobs import print_figures
 
 HEADER = "case", "figure"
-_COPIES, _BOUNDS = 20, [f"{levels}/255" for levels in range(1, 11)]
+_COPIES, BOUNDS = 20, [f"{levels}/255" for levels in range(1, 11)]
 
 
 def measure(only: str) -> Iterator[tuple[Any, ...]]:
@@ -28,14 +28,19 @@ def measure(only: str) -> Iterator[tuple[Any, ...]]:
                 yield from case(Path(folder))
 
 
-def _photos(folder: Path) -> Iterator[tuple[str, str]]:
+def photo_job(folder: Path) -> dict[str, Any]:
+    """Gives a job without attacks on 2,000 JPEG files."""
     job, photos = grid_job(folder, 1, 224, 1), folder / "photos"
     photos.mkdir()
     for file in (data_folder() / "imagenet-100").glob("*.JPEG"):
         with Image.open(file) as photo:
             for copy in range(_COPIES):
                 photo.convert("RGB").rotate(copy).resize((224, 224)).save(photos / f"{file.stem} {copy}.jpg")
-    job |= {"images": {"path": str(photos)}, "attacks": [{"name": "square", "eps": _BOUNDS}]}
+    return job | {"images": {"path": str(photos)}}
+
+
+def _photos(folder: Path) -> Iterator[tuple[str, str]]:
+    job = photo_job(folder) | {"attacks": [{"name": "square", "eps": BOUNDS}]}
     with contextlib.redirect_stderr(io.StringIO()) as log:
         cells = SimulatedPool(2, lambda _: 0.0, 256).run(job, folder / "store").computed
     seconds = float(re.findall(r"attacking took ([\d.]+) s", log.getvalue())[0])
@@ -43,7 +48,7 @@ def _photos(folder: Path) -> Iterator[tuple[str, str]]:
 
 
 def _wide_grid(folder: Path) -> Iterator[tuple[str, str]]:
-    attacks = [{"name": "square", "eps": _BOUNDS, "max_queries": list(range(1, 21))}]
+    attacks = [{"name": "square", "eps": BOUNDS, "max_queries": list(range(1, 21))}]
     store = (
         SimulatedPool(2, lambda _: 0.0, 512)
         .run(grid_job(folder, 3, 32, 30) | {"attacks": attacks}, folder / "store")

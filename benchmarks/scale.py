@@ -1,4 +1,4 @@
-"""Planning, resuming and querying large jobs through the command line. Simulated workers fill the store."""
+"""Running, planning, resuming and querying a million real, cheap cells through the command line."""
 
 import signal
 import subprocess
@@ -10,38 +10,33 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.ours import as_toml, timed_command
-from benchmarks.simulation import SimulatedPool, grid_job
+from benchmarks.simulation import grid_job
 
-HEADER = (
-    "cells",
-    "plan",
-    "plan's peak",
-    "driver and store, 99% of the cells",
-    "resume, to the first attack",
-    "query",
-    "status",
-)
+HEADER = "cells", "plan", "run", "the driver's peak", "resume, to the first attack", "query", "status"
 _QUERY = "SELECT model, eps, defense, AVG(CAST(success AS INT)), COUNT(*) FROM results GROUP BY model, eps, defense"
 
 
 def measure(only: str) -> Iterator[tuple[Any, ...]]:
-    for images in (1_000, 10_000):
+    for images in (each for each in (1_000, 10_000) if only in f"{100 * each:,}"):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             job = grid_job(folder, images, 32, 5) | {
-                "attacks": [{"name": "square", "eps": [f"{levels}/255" for levels in (1, 2, 4, 8, 16)]}],
+                "attacks": [
+                    {"name": "square", "max_queries": 2, "eps": [f"{levels}/255" for levels in (1, 2, 4, 8, 16)]}
+                ],
                 "defenses": [{"name": name} for name in ("bit_squeeze", "median", "jpeg")],
             }
             (folder / "job.toml").write_text(as_toml(job))
             arguments = folder / "job.toml", "--out", folder / "store"
-            planning, peak = timed_command("plan", *arguments)
-
-            job["images"]["count"], start = images * 99 // 100, time.perf_counter()
-            SimulatedPool(2, lambda _: 0.0, 512).run(job, folder / "store")
-            filling = time.perf_counter() - start
-            times = filling, _seconds_to_attack(*arguments), timed_command("query", folder / "store", _QUERY)[0]
-            times += (timed_command("status", folder / "store")[0],)
-            yield f"{100 * images:,}", f"{planning:.1f} s", f"{peak / 1e9:.2f} GB", *(f"{each:.1f} s" for each in times)
+            planning, (running, peak) = timed_command("plan", *arguments)[0], timed_command("run", *arguments)
+            job["attacks"].append({"name": "bim", "models": "model 0"})
+            (folder / "job.toml").write_text(as_toml(job))
+            resuming = _seconds_to_attack(*arguments)
+            reading = (
+                timed_command(*each)[0] for each in (("query", folder / "store", _QUERY), ("status", folder / "store"))
+            )
+            times = [f"{each:.1f} s" for each in (planning, running, resuming, *reading)]
+            yield f"{100 * images:,}", *times[:2], f"{peak / 1e9:.2f} GB", *times[2:]
 
 
 def _seconds_to_attack(*arguments: object) -> float:

@@ -4,10 +4,10 @@ import polars as pl
 
 from sweep.driver.executor import Executor
 from sweep.driver.recorder import Recorder
-from sweep.driver.work import Work
+from sweep.driver.work import SCHEDULING_COLUMNS, Work
 from sweep.errors import InputError
 from sweep.planning.axes import Axes
-from sweep.planning.grid import Grid, lacking_for_cells, plan_grid
+from sweep.planning.grid import Grid, lacking_for_cells, only, plan_grid
 from sweep.planning.plan import crafted, unfinished
 from sweep.planning.predictions import PredictionRequest, check_accuracy
 from sweep.planning.selection import Selector
@@ -34,7 +34,7 @@ class Stages:
                 raise InputError(f"{axes.dataset.origin}: images.select needs {model.name}, and {model.pending}")
         # Planned first on what is known, which finds bad input and sizes the pool before any worker starts.
         grid = plan_grid(axes, selector.select(predictions), predictions).as_stored(self._writer.layout)
-        missing = unfinished(grid, self._writer.layout)
+        missing = self._missing(grid)
         self._executor.expect(missing["attack_id"].n_unique() * tasks_per_attack)
         if not grid.lacking:
             return grid, missing
@@ -43,7 +43,11 @@ class Stages:
             while (selection := selector.select(predictions)).lacking:
                 self.classify(selection.lacking)
             grid = plan_grid(axes, selection, predictions).as_stored(self._writer.layout)
-        return grid, unfinished(grid, self._writer.layout)
+        return grid, self._missing(grid)
+
+    def _missing(self, grid: Grid) -> pl.DataFrame:
+        self._work.grid = grid.cells
+        return unfinished(grid, self._writer.layout, SCHEDULING_COLUMNS)
 
     def classify(self, requests: list[PredictionRequest]) -> None:
         """Has clean images classified. Afterwards each prediction is either known or failed."""
@@ -62,13 +66,16 @@ class Stages:
     def attack(self, missing: pl.DataFrame, stage: str = "attacking") -> None:
         # An adversarially trained model is in no lane of the base model's, so it judges an image once that is stored.
         waits = pl.col("derived_model_id").is_not_null(), ~pl.col("adaptive")
-        left = self._work.record_unattackable(missing.remove(waits))
+        left = self._work.record_unattackable(only(missing, ~pl.all_horizontal(waits)))
         while len(left):
             # A transfer attack is crafted with the first model that needs it, and the others then take its image.
-            cells = left.join(crafted(self._writer.layout), "craft_id", "left", maintain_order="left")
+            known = crafted(self._writer.layout)
+            cells = left.with_columns(
+                crafted_by=pl.col("craft_id").replace_strict(*known, default=None, return_dtype=pl.String)
+            )
             is_new = pl.col("craft_id").is_not_null() & pl.col("crafted_by").is_null()
             follows = is_new & (pl.col("attack_id") != pl.first("attack_id").over("craft_id"))
-            self._executor.run(stage, self._work.cell_queues(cells.remove(follows)))
+            self._executor.run(stage, self._work.cell_queues(only(cells, ~follows)))
             self._writer.flush()
             left, stage = as_stored(cells.filter(follows).drop("crafted_by"), self._writer.layout), "judging"
         self._writer.flush()
@@ -81,5 +88,7 @@ class Stages:
         layout = self._writer.layout
         finished = scan(layout, "results").select("clean_id").unique().collect()
         lost = finished.join(image_ids(layout, "clean_images"), "clean_id", "anti")
-        for cell in self._work.cells(grid.cells.join(lost, "clean_id", "semi").unique("clean_id")):
+        for cell in self._work.cells(
+            grid.cells.with_row_index("row").join(lost, "clean_id", "semi").unique("clean_id")
+        ):
             self._work.keep_clean_image(cell)

@@ -71,7 +71,7 @@ class TrainingStage:
         except InputError as error:
             self._fail(training, f"no samples can be made: {error}")
             return False
-        stages.classify_for(missing)
+        stages.classify_for(grid.cells[missing["row"]])
         self._progress.counting(len(grid.cells), "samples", "queries", done=len(grid.cells) - len(missing))
         stages.attack(missing, f"making samples for {training.model.name}")
         attacked = scan(self._writer.layout, "results").filter(status="ok").select("task_id").collect()

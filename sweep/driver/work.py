@@ -18,15 +18,23 @@ from sweep.engine.messages import AttackTask, Failure, JudgeTask, Lane, Task
 from sweep.errors import describe
 from sweep.models.model import Model
 from sweep.planning.axes import Axes
+from sweep.planning.grid import only
 from sweep.planning.plan import query_bound
 from sweep.planning.predictions import PredictionRequest
 from sweep.store.layout import Layout
 from sweep.store.parts import scan
+from sweep.store.reduced import IDS
 from sweep.store.stored_images import read_images
 from sweep.store.tables import CELL
 from sweep.store.writer import Writer
 
 MISSING_IMAGE = "its adversarial image is missing from the store"
+# Cells wait with only these columns, since the driver holds several copies of them.
+SCHEDULING_COLUMNS = (
+    *("row", *IDS, "precision_asked", "model", "model_id", "derived_model_id", "adaptive", "attack", "surrogates"),
+    *("attack_index", "defense_index", "through_index", "repeat", "image_index", "image_id", "clean_id"),
+)
+_READ_AT_ONCE = 2000
 
 
 class Work:
@@ -34,14 +42,16 @@ class Work:
 
     def __init__(self, axes: Axes, writer: Writer, recorder: Recorder, images: CleanImages) -> None:
         self._axes, self._writer, self._layout, self._recorder = axes, writer, writer.layout, recorder
-        self._images = images
+        self._images, self.grid = images, pl.DataFrame()
         self._pipelines = axes.pipelines()
 
     def cells(self, frame: pl.DataFrame) -> Iterator[GridCell]:
-        """Reads rows of the grid as records."""
-        own = frame.select("model", "defense_index", "label", "target", "tau", *GridCell._fields[4:]).iter_rows()
-        for stored, (name, index, label, target, tau, *rest) in zip(frame.select(*CELL).iter_rows(), own, strict=True):
-            yield GridCell(stored, *self._pipelines[name, index], Goal(label, target, tau), *rest)
+        """Reads cells as records. Their ids are the frame's, and all else comes from their `row` of the grid."""
+        for some in frame.iter_slices(_READ_AT_ONCE):
+            whole = self.grid[some["row"]].with_columns(some.select(IDS))
+            own = whole.select("model", "defense_index", "label", "target", "tau", *GridCell._fields[4:]).iter_rows()
+            for stored, (name, index, *rest) in zip(whole.select(*CELL).iter_rows(), own, strict=True):
+                yield GridCell(stored, *self._pipelines[name, index], Goal(*rest[:3]), *rest[3:])
 
     def prediction_queues(self, requests: list[PredictionRequest]) -> list[Queue]:
         """Queues clean images to classify. The requests of a model that has no weights fail at once."""
@@ -61,13 +71,20 @@ class Work:
     def cell_queues(self, frame: pl.DataFrame) -> list[Queue]:
         """Queues cells. `attacked` marks those whose image is stored, and `crafted_by` names another's to take."""
         saved = self._writer.interrupted
-        stored, fresh = frame.filter("attacked"), frame.remove("attacked")
-        taking, fresh = fresh.drop_nulls("crafted_by"), fresh.filter(pl.col("crafted_by").is_null())
+        stored, taking = frame.filter("attacked"), frame.filter(~pl.col("attacked"), pl.col("crafted_by").is_not_null())
         judging = [*self._judge_queues(stored), *self._judge_queues(taking.sort("defense_index"), "crafted_by")]
-        # Interrupted attacks go first. The rows of an attack are together, with the undefended one in front.
-        fresh = fresh.sort(~pl.col("attack_id").is_in(saved), "repeat", "image_index", "attack_id", "defense_index")
-        fresh = fresh.with_columns(queried=pl.coalesce("derived_model_id", "model_id"))
-        lanes = fresh.partition_by("model", "queried", "attack", "surrogates", "through_index", "precision_asked")
+        lane = "model", pl.coalesce("derived_model_id", "model_id"), "attack", "surrogates", "through_index"
+        lanes = (
+            frame.lazy()
+            .filter(~pl.col("attacked"), pl.col("crafted_by").is_null())
+            .with_columns(lane=pl.struct(*lane, "precision_asked").hash())
+            .select("lane", "row", *IDS, "attack_index", "repeat", "image_index", "defense_index")
+            # Interrupted attacks go first. The rows of an attack are together, with the undefended one in front.
+            .sort(~pl.col("attack_id").is_in(saved), "repeat", "image_index", "attack_id", "defense_index")
+            .select("lane", "row", *IDS, "attack_index")
+            .collect()
+            .partition_by("lane")
+        )
         attacks = map(self._attack_queue, lanes)
         # Cheap lanes go first, so that a long run has results to look at early.
         return sorted([*judging, *attacks], key=lambda queue: queue.query_bound / len(queue))
@@ -92,7 +109,7 @@ class Work:
         """Records the cells that no attack is run for, such as a misclassified image's, and gives the others."""
         known, failures = self._recorder.predictions.known, self._recorder.predictions.failures
         vain_searches = self._stored_runs(scan(self._layout, "results").filter(status="no_start"))
-        needs_start, left = [choice.needs_start for choice in self._axes.attacks], []
+        needs_start, left = [choice.needs_start for choice in self._axes.attacks], np.zeros(len(frame), dtype=bool)
         for position, cell in enumerate(self.cells(frame)):
             if failure := failures.get(cell.baseline_id) or failures.get(cell.prediction_id):
                 self._recorder.failed([cell], "predict", failure)
@@ -107,11 +124,11 @@ class Work:
             ):
                 status = "no_start"
             else:
-                left.append(position)
+                left[position] = True
                 continue
             if self.keep_clean_image(cell):
                 self._recorder.not_attacked([cell], status, search)
-        return frame[left]
+        return only(frame, pl.Series(left))
 
     def _prediction_tasks(self, requests: dict[str, PredictionRequest]) -> Iterator[Task | Failure]:
         ahead = self._images.ahead_of(requests.items(), self._axes.dataset, lambda each: (each[1].model, each[1].image))
@@ -122,7 +139,7 @@ class Work:
     def _attack_queue(self, frame: pl.DataFrame) -> Queue:
         axes, first = self._axes, next(self.cells(frame.head(1)))
         surrogates = tuple(each.key(first.model) for each in axes.surrogates[first.model.name, first.attack_index])
-        through = axes.defenses[frame["through_index"][0]].preprocessor
+        through = axes.defenses[self.grid["through_index"][frame["row"][0]]].preprocessor
         attack = axes.attacks[first.attack_index].attack
         lane = Lane(first.model.key(), attack, surrogates, through, first.precision_asked)
         tasks, count = self._attack_tasks(frame, surrogates), frame["attack_id"].n_unique()

@@ -42,7 +42,7 @@ class Batcher:
         Runner.load(*self.oracle.main_work)
         backend = self.oracle.backend
         batches = max(1, round(_ROUND_SECONDS / (backend.seconds_per_image * backend.batch_size)))
-        self.capacity = math.ceil(batches * backend.batch_size / kind.width)
+        self.capacity = min(math.ceil(batches * backend.batch_size / kind.width), 16 * runner.largest_batch)
         self.waiting: deque[AttackTask] = deque()
         self._admitted: dict[str, StagedCell] = {}
         self._batches: dict[type[AttackKind], _Batch] = {}  # an ensemble has one for each attack of its stages

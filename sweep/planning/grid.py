@@ -76,18 +76,27 @@ def plan_grid(axes: Axes, selection: Selection, predictions: Predictions) -> Gri
     if cells["precision_asked"].n_unique() > 1:
         # A cell that is asked for both in "auto" and in "float32" runs once, in the latter.
         cells = cells.with_columns(pl.col("precision_asked").max().over(IMAGE))
-    cells = cells.unique(["task_id", "goal"], keep="first", maintain_order=True)
+    cells = only(cells, pl.struct("task_id", "goal").is_first_distinct())
     label_source = "given" if dataset.labelled else "predicted"
     cells = cells.with_columns(**_constants(dataset=dataset.name, seed=axes.seed, label_source=label_source))
     return Grid(cells, selection, lacking or for_starts)
+
+
+def only(cells: pl.DataFrame, wanted: pl.Expr | pl.Series) -> pl.DataFrame:
+    """Filters cells. Usually all are wanted, and then a million of them are not copied."""
+    mask = cells.select(wanted).to_series()
+    return cells if mask.all() else cells.filter(mask)
 
 
 def lacking_for_cells(axes: Axes, cells: pl.DataFrame, predictions: Predictions) -> list[PredictionRequest]:
     """Requests the clean predictions that cells need for their rows, with one request for each model and image."""
     settled = pl.Series([*predictions.known, *predictions.failures], dtype=pl.String).implode()
     # Usually a cell's baseline is another cell's prediction, but that cell may be done and its prediction lost.
-    baselines = cells.lazy().remove("adaptive").with_columns(prediction_id="baseline_id", defense_index=0)
-    rows = pl.concat([cells.lazy(), baselines]).remove(pl.col("prediction_id").is_in(settled))
+    own = cells.lazy().select(
+        "model", "defense_index", "image_index", "clean_id", "prediction_id", "baseline_id", "adaptive"
+    )
+    baselines = own.remove("adaptive").with_columns(prediction_id="baseline_id", defense_index=0)
+    rows = pl.concat([own, baselines]).remove(pl.col("prediction_id").is_in(settled))
     rows = rows.unique("prediction_id", keep="first", maintain_order=True)
     columns, pipelines = ("model", "defense_index", "image_index", "clean_id", "prediction_id"), axes.pipelines()
     requests: dict[tuple[Model, str], PredictionRequest] = {}

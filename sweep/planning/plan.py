@@ -1,13 +1,14 @@
 """What a run would do, and why, as `sweep plan` prints it."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import polars as pl
 
 from sweep.job.job import Job
 from sweep.planning.axes import Axes
-from sweep.planning.grid import Grid, plan_grid
+from sweep.planning.grid import Grid, only, plan_grid
 from sweep.planning.predictions import Predictions
 from sweep.planning.probing import ProbePlan, plan_probes
 from sweep.planning.selection import Selector
@@ -33,11 +34,11 @@ class Plan:
     trainings: list[Training]
 
 
-def unfinished(grid: Grid, layout: Layout) -> pl.DataFrame:
-    """Gives the cells that have no row. `attacked` marks those whose attack is already stored."""
+def unfinished(grid: Grid, layout: Layout, columns: Sequence[str] = ()) -> pl.DataFrame:
+    """Gives the cells that have no result, each with its `row` of the grid. `attacked` says if its attack is stored."""
     stored = scan(layout, "results").select("task_id", "attack_id").collect()
-    cells = grid.cells.unique("task_id", keep="first", maintain_order=True)
-    missing = cells.join(stored, on="task_id", how="anti", maintain_order="left")
+    cells = grid.cells.with_row_index("row").select(columns or pl.all())
+    missing = only(cells, pl.col("task_id").is_first_distinct() & ~pl.col("task_id").is_in(stored["task_id"].implode()))
     return missing.with_columns(attacked=pl.col("attack_id").is_in(stored["attack_id"].implode()))
 
 
@@ -49,7 +50,7 @@ def crafted(layout: Layout) -> pl.DataFrame:
 
 def query_bound(axes: Axes, cells: pl.DataFrame) -> int:
     """Gives the most queries that the cells' attacks can make."""
-    counts = cells.unique("attack_id")["attack_index"].value_counts().iter_rows()
+    counts = cells.select("attack_id", "attack_index").unique("attack_id")["attack_index"].value_counts().iter_rows()
     return sum(axes.attacks[index].settings.query_bound * count for index, count in counts)
 
 

@@ -129,4 +129,4 @@ def test_an_oblivious_test_is_warned_of_after_the_run_and_at_the_top_of_the_repo
     said = printed("run", write_job(job, tmp_path / "job.toml"), "--out", out, "--workers", 0)
     assert said.count("warning: ") == 1 and "warning: job: no attack knew of bit_squeeze bits=7" in said
     page = write_report(run(job, out).store).read_text()
-    assert page.index("no attack knew of") < page.index("<nav>")
+    assert page.index("no attack knew of") < page.index("<h2>")

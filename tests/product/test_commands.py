@@ -38,7 +38,7 @@ def test_plan_run_status_query_and_export(job, out, tmp_path):
 
     printed("export", out, "--to", tmp_path / "png", "--where", "image IN ('0', '4')")
     wanted = printed("query", out, "SELECT attack_id FROM results WHERE image IN ('0', '4')", "--format", "csv")
-    assert {file.stem for file in (tmp_path / "png").iterdir()} == set(wanted.split()[1:])
+    assert {file.stem for file in (tmp_path / "png").glob("*.png")} == set(wanted.split()[1:])
 
 
 def test_an_estimate_bounds_the_disk_that_the_run_then_takes(job, out, tmp_path):

@@ -40,7 +40,7 @@ def test_the_command_prints_the_curve_and_leaves_a_report_and_a_job_that_is_done
 
     out = tmp_path / "runs/brightness"
     page = (out / "report/index.html").read_text()
-    assert page.index("<h3>Robust accuracy") < page.index("<h3>Accuracy against eps") < page.index("<h3>Success")
+    assert page.index("<h3>Accuracy, clean") < page.index("<h3>Accuracy against eps") < page.index("<h3>Success")
     (file,) = out.glob("*.toml")
     again = sweep.run(file, out, workers=0)
     assert (again.already_done, again.computed, list(sweep.open(out).jobs)) == (36, 0, [file.stem])

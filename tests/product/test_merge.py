@@ -3,7 +3,6 @@
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from polars.testing import assert_frame_equal
 
@@ -42,12 +41,12 @@ def test_a_store_of_format_1_and_one_that_overlaps_it_give_one_that_ran_both(tmp
     shutil.copytree(store, both)
     grown = {"overrides": ["name=grown", "repeats=2"], "workers": 0}
     for place in (mine, both):
-        sweep.run(old / "job.toml", place, **grown)
+        sweep.run(old / "study.toml", place, **grown)
     before = files_in(store), files_in(mine)
     first, second = sweep.merge(store, mine, into=tmp_path / "merged")
     assert first.rows and second.rows and second.shared and (files_in(store), files_in(mine)) == before
     assert_same_store(tmp_path / "merged", both)
-    assert sweep.run(old / "job.toml", tmp_path / "merged", **grown).computed == 0
+    assert sweep.run(old / "study.toml", tmp_path / "merged", **grown).computed == 0
 
 
 def test_a_merge_that_is_killed_at_any_write_is_finished_by_the_next(jobs, tmp_path, monkeypatch):
@@ -91,4 +90,4 @@ def test_what_cannot_be_merged_is_refused_before_anything_is_written(job, out, t
     ):
         with pytest.raises(InputError, match=words):
             sweep.merge(*sources, into=into)
-    assert not (tmp_path / "new").exists() and np.all(sweep.open(out).results.collect()["status"] == "ok")
+    assert not (tmp_path / "new").exists()

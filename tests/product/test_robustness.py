@@ -21,6 +21,7 @@ from sweep.analyses.labels import labelled
 from sweep.analyses.paper2 import hardening
 from sweep.analyses.paper2.evidence import Evidence
 from sweep.store.clean import clean_answers
+from sweep.store.robustness import given_labels
 from tests.product.jobs import run, write_job
 from tests.product.made_up import CLASSES, cell, fooled, random_cells, store_of
 from tests.product.test_commands import printed
@@ -150,7 +151,7 @@ def test_clean_accuracy_is_right_when_only_the_misclassified_cells_are_done(out)
     wrong = {"status": "misclassified", "clean_predicted": 3, "success": None}
     store = store_of(out, job=[cell(image, **(wrong if image < 2 else {"status": None})) for image in range(8)])
     assert figures(store, "images", "clean", "robust", "reason") == {("m", "none", 8): (8, 6, None, "unfinished cells")}
-    assert rates.clean_accuracy(clean_answers(store))["accuracy_rate"].item() == 0.75
+    assert rates.clean_accuracy(clean_answers(store), given_labels(store).collect())["accuracy_rate"].item() == 0.75
 
 
 def test_an_image_without_a_prediction_leaves_no_figure(out):
