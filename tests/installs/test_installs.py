@@ -2,6 +2,7 @@
 
 import importlib.util
 import shutil
+import subprocess
 import sys
 import zipfile
 from pathlib import Path
@@ -79,10 +80,22 @@ def test_the_wheel_holds_every_tracked_file_and_claims_only_sweep(wheel):
     assert {name for name in names if not name.split("/")[0].endswith(".dist-info")} == expected
 
 
-def test_the_demo_runs_from_the_wheel_with_only_the_libraries_that_it_asks_for(wheel, tmp_path):
+def git_url(folder):
+    author = "-c", "user.name=advsweep", "-c", "user.email=advsweep@example.com"
+    for step in (["init", "-q"], ["add", "."], [*author, "commit", "-qm", "All"]):
+        subprocess.check_call(["git", *step], cwd=folder)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_evaluate_and_the_demo_run_with_only_the_libraries_that_are_asked_for(source, wheel, tmp_path):
     environment = Environment(tmp_path / "env")
-    environment.install(wheel)
-    environment.run(environment.sweep, "--version", cwd=tmp_path)
+    environment.install(wheel if source == "wheel" else git_url(clone(tmp_path / "clone")))
+    shutil.rmtree(tmp_path / "clone", ignore_errors=True)
+    (tmp_path / "net.py").write_text(NETWORK)
+    np.savez(tmp_path / "toys.npz", images=toy_images(2))
+    environment.run(environment.sweep, "evaluate", "net.py:convnet", "toys.npz", "--out", "toy", cwd=tmp_path)
+    assert sweep.open(tmp_path / "toy").robustness.collect()["clean"].to_list() == [2]
     environment.run(environment.sweep, "run", "demo", "--set", "attacks.ea.max_queries=100", cwd=tmp_path)
     environment.run(environment.sweep, "report", "runs/demo", cwd=tmp_path)
     assert (tmp_path / "runs/demo/report/index.html").stat().st_size

@@ -1,12 +1,15 @@
 import ast
 import re
 import shlex
+import subprocess
+import sys
 import tomllib
 
 import pytest
 import typer
 from polars.testing import assert_frame_equal
 
+import sweep
 from sweep.cli import app
 from sweep.job.load import load_job
 from tests.product.docs import PAGES, blocks, write_examples
@@ -65,3 +68,19 @@ def test_the_python_example_runs_with_no_files(tmp_path, monkeypatch):
     exec(blocks("python.md", "python")[0], names := {})
     assert (names["summary"].computed, names["image"].shape) == (8, (32, 32, 3))
     assert names["network"].training and names["network"][0].weight.requires_grad
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_it_is_written(tmp_path):
+    for text in blocks("tutorial.md", "python") + blocks("tutorial.md", "toml"):
+        (tmp_path / text.partition("\n")[0].removeprefix("# ")).write_text(text)
+    define = f'python() {{ {shlex.quote(sys.executable)} "$@"; }}; sweep() {{ python -m sweep "$@"; }}\n'
+    script = define + "".join(blocks("tutorial.md", "sh"))
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "at most" in done.stdout and (tmp_path / "square.png").exists()
+    assert (tmp_path / "runs/build/report/tables/main.tex").exists()
+    curve = sweep.open(tmp_path / "runs/build").robustness.sort("eps").collect()
+    assert curve["clean"][0] > 95 and curve["robust"][0] > curve["robust"][-1]
+    rows = sweep.open(tmp_path / "runs/study").results.collect()
+    assert len(rows) == 60 * 3 * 3 and rows.filter("success", attack="square", defense="none").height
