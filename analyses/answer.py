@@ -154,7 +154,10 @@ def _about_many(rows: pl.DataFrame) -> str:
     bound = (apart if len(apart) else known)["bound"][-1]
     least, *_, most = [*known.filter(bound=bound).sort("robust", "model").to_dicts()] * 2
     if least["robust"] == most["robust"]:
-        return f"{text} Within {bound}, robust accuracy is {_robust(most)} for each that has a figure."
+        has_all = known.filter(bound=bound)["model"].n_unique() == rows["model"].n_unique()
+        return (
+            f"{text} Within {bound}, robust accuracy is {_robust(most)} for each{' that has a figure' * (not has_all)}."
+        )
     return (
         f"{text} Within {bound}, robust accuracy runs from {_robust(least)} for {least['model']} to {_robust(most)} "
         f"for {most['model']}."
