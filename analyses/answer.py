@@ -91,7 +91,9 @@ class Answer:
                 pl.col("robust") / pl.col("images")
             )
             own = self.robustness.filter(bound=bound).select(
-                *DEFENDED, figure.alias(bound), pl.col("reason").alias(f"why {bound}")
+                *DEFENDED,
+                figure.alias(bound),
+                pl.col("reason").str.replace("this bound", bound, literal=True).alias(f"why {bound}"),
             )
             rows = rows.join(own, DEFENDED, "left", maintain_order="left")
             is_shown = ~(is_oblivious & pl.col("has_adaptive"))

@@ -209,8 +209,8 @@ def _too_few_images(rows: pl.DataFrame) -> list[str]:
                 needed = math.ceil(7.85 * (fewer + more)[pair] / shared[pair] / gap[pair] ** 2)
                 text = (
                     f"the gap of {gap[pair] * 100:.0f} points between {names[first[pair]]} and {names[second[pair]]} "
-                    f"under {key[0]} rests on {shared[pair]} images, and could be chance. Showing it takes about "
-                    f"{needed:,}: raise images.count."
+                    f"in the success of {key[0]} rests on the {shared[pair]} images that were attacked on both, "
+                    f"and could be chance. Showing it takes about {needed:,}: raise images.count."
                 )
                 cases.append((-gap[pair], text))
     return [text for _, text in sorted(cases)]

@@ -61,7 +61,7 @@ def for_reading(rows: pl.DataFrame) -> pl.DataFrame:
 
     images, is_known = pl.col("images"), pl.col("robust").is_not_null()
     low, high = wilson(pl.col("robust") / images, images.cast(pl.Float64))
-    at_most = pl.when("at_most").then(pl.lit("at most ")).otherwise(pl.lit(""))
+    at_most = pl.when("at_most", pl.col("robust") > 0).then(pl.lit("at most ")).otherwise(pl.lit(""))
     table = rows.select(
         "job",
         "model",

@@ -11,13 +11,14 @@ from matplotlib.patches import Rectangle
 from sweep.analyses.exhibit import Exhibit
 from sweep.analyses.labels import labelled, short_names, threat_label
 from sweep.analyses.rates import ATTACKED, RIGHT_WHEN_CLEAN, UNDEFENDED, success_columns
+from sweep.analyses.robust_accuracy import percent
 from sweep.analyses.style import PAGE_WIDTH, wrapped
 
 _MOST_WRITTEN = 9  # targets, above which the numbers no longer fit their squares
 _CAPTION = (
     "The share of images that fool the target, of those that it gets right when clean. They are crafted on the source "
     "alone. In a framed square the target, with any defense, is among the sources, so that is a white-box figure. A "
-    "failed transfer shows no robustness. The table has 95% intervals."
+    "failed transfer shows no robustness. The CSV file has 95% intervals."
 )
 
 
@@ -47,7 +48,17 @@ def exhibits(stored: pl.DataFrame) -> Iterator[Exhibit]:
         table = pairs.agg(**success_columns()).rename({"victim": "target_model"})
         title = f"Transfer at {threat_label(own['norm'][0], own['eps'][0])}"
         about = f"{job}: " * (rows["job"].n_unique() > 1) + f"{attack}, {goal}. "
-        yield Exhibit(f"transfer_matrix_{number}", title, about + _CAPTION, table, _drawn(table), is_open=number <= 2)
+        note = f"{title}: {about}Rows are sources, and columns targets. * marks a white-box figure."
+        yield Exhibit(
+            f"transfer_matrix_{number}", title, about + _CAPTION, table, _drawn(table),
+            shown=_as_matrix(table), is_open=number <= 2, note=note,
+        )  # fmt: skip
+
+
+def _as_matrix(table: pl.DataFrame) -> pl.DataFrame:
+    figure = percent(pl.col("success_rate")) + pl.when("white_box").then(pl.lit("*")).otherwise(pl.lit(""))
+    pairs = table.select(pl.col("source").alias("crafted on"), "target_model", figure.alias("figure"))
+    return pairs.pivot("target_model", index="crafted on", aggregate_function="first")
 
 
 def _drawn(table: pl.DataFrame) -> Figure:

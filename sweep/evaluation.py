@@ -77,6 +77,7 @@ def evaluate(
     norm: str = "linf",
     attack: str = "cascade",
     weights: Place | None = None,
+    name: str | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     size: int | Sequence[int] | None = None,
@@ -104,10 +105,10 @@ def evaluate(
         source = {"path": _absolute(images), "labels": _absolute(labels)} if _is_path(images) else None
         job: dict[str, Any] = {
             "images": (source or {"array": images, "labels": labels}) | {"split": split, "count": count},
-            "models": [_model_block(model) | _plain(described)],
+            "models": [_named(_model_block(model), name) | _plain(described)],
             "attacks": [_attack_block(attack.lower(), norm.lower(), eps)],
         }
-        name = job["models"][0]["name"]
+        name = str(job["models"][0]["name"])
         folder = Folder(out or Path("runs", _file_name(name)))
         # No file can name a module or an array. Their job stays unnamed, and so never replaces another.
         if has_file := bool(source) and _is_path(model):
@@ -145,6 +146,11 @@ def _model_block(model: Place | nn.Module) -> dict[str, Any]:
             "and a checkpoint as --weights"
         )
     return {"name": text}
+
+
+def _named(block: dict[str, Any], name: str | None) -> dict[str, Any]:
+    """Gives a model another name. One from the zoo is then found by `arch`."""
+    return block | {"name": name} | ({"arch": block["name"]} if len(block) == 1 else {}) if name else block
 
 
 def _attack_block(name: str, norm: str, eps: Any) -> dict[str, Any]:

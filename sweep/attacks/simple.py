@@ -62,5 +62,6 @@ class SimpleAttack(GeneratorAttack, BoundedSettings, ABC):
             image = cell.threat.round(base.new_tensor(proposal[None] * 255), base)[0] / 255
             answer = yield Query(image)
             gradient = None if answer.gradient is None else answer.gradient.cpu().numpy()
-            self.update(memory, image.cpu().numpy(), Answer(float(answer.score), gradient))
+            if not np.isnan(answer.score):  # The engine fails such a cell, and says that the model is the cause.
+                self.update(memory, image.cpu().numpy(), Answer(float(answer.score), gradient))
             cell.end_iteration()

@@ -37,7 +37,7 @@ def test_an_oblivious_attack_or_an_unfinished_one_gives_no_worst_case(out):
     rows = Answer(store_of(out, job=cells)).table.drop("job", "images").rows()
     assert rows == [
         ("m", "none", "100.0%", "80.0%", "at most 80.0%", None),
-        ("m", "jpeg, oblivious", "100.0%", "100.0%", None, "no attack within this bound knew of the defense"),
+        ("m", "jpeg, oblivious", "100.0%", "100.0%", None, "no attack within L∞ 8/255 knew of the defense"),
         ("late", "none", "100.0%", None, None, "unfinished cells"),
     ]
 

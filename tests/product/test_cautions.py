@@ -116,7 +116,7 @@ def test_an_ensemble_is_warned_of_by_its_stages_and_its_budget(out, stage, stop,
 def test_too_few_images(warnings_of):
     models = [{"name": f"toy {seed}", "factory": f"{NETS}:convnet", "args": {"seed": seed}} for seed in range(3)]
     (only,) = warnings_of(models=models, images={"array": toy_images(5)}, attacks=[{"name": "bim", "eps": "1/255"}])
-    assert "rests on 5 images, and could be chance" in only
+    assert "rests on the 5 images that were attacked on both, and could be chance" in only
 
 
 def test_changing_answers(warnings_of, tmp_path):

@@ -55,6 +55,12 @@ def test_a_module_and_tensors_in_l2(images):
     assert result.job_file is None and "L2 0.0679236" in repr(result)
 
 
+def test_a_name_is_what_the_tables_call_the_model_and_runs_nothing_again(images):
+    first, second = (quick(images, out="both", name=name) for name in (None, "epoch 3"))
+    assert second.robustness["model"].to_list() == ["epoch 3"] and second.robust_accuracy == first.robust_accuracy
+    assert len(sweep.open("both").all_results.collect()) == 12
+
+
 def test_a_second_call_extends_and_keeps_the_users_edits(images, tmp_path):
     first = quick(images)
     second = quick(images, eps=["2/255", 4 / 255])

@@ -55,6 +55,7 @@ def test_more_models_and_defenses_craft_nothing_again(job, out, tmp_path, crafts
     assert len(matrix.table) == 12 and matrix.table["white_box"].sum() == 1
     expected = rows.filter(pl.col("attack_params").str.contains("source"), model="third", defense="none")["success"]
     assert matrix.table.filter(source="source", target_model="third")["successes"].item() == expected.sum()
+    assert matrix.shown.filter(pl.col("crafted on") == "source")["third"].item() == f"{expected.mean():.1%}"
     assert "Transfer at L∞ 16/255" in write_report(store).read_text()
 
 
