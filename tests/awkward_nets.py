@@ -70,6 +70,13 @@ class Frozen(Base):
         return 3 * detour - 2 * super().features(images)
 
 
+class Unexportable(Base):
+    """ONNX has no Bessel function."""
+
+    def forward(self, images):
+        return super().forward(torch.special.i0e(images))
+
+
 class Branch(Base):
     """Images with a black corner have their classes in another order."""
 

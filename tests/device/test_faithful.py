@@ -78,8 +78,9 @@ def test_these_keep_their_fast_back_ends_and_print_nothing(name, capfd, caplog):
     assert capfd.readouterr() == ("", "") and not caplog.text
 
 
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU needs no export")
 def test_a_fallback_prints_one_plain_line(capfd, caplog):
-    assert runner_for(awkward.Frozen(), fast=True).gradients.name == "torch"
+    assert runner_for(awkward.Unexportable(), fast=True).scores.name.startswith("torch")
     assert len(caplog.messages) == 1 and "\n" not in caplog.messages[0] and "Traceback" not in capfd.readouterr().err
 
 

@@ -96,7 +96,9 @@ def test_a_local_sweep_listens_and_connects_on_loopback_only(job, out, tmp_path)
     job |= {"models": [{"name": name, "size": 32}], "attacks": [{"name": "ea", "max_queries": 100}]}
     tracing = ["strace", "-f", "--seccomp-bpf", "-e", "trace=bind,connect,sendto,sendmsg", "-o", tmp_path / "calls"]
     arguments = [*SWEEP, "run", write_job(job, tmp_path / "job.toml"), "--out", out]
-    subprocess.run([*tracing, *arguments], check=True, timeout=300)
+    # Without --workers so small a job runs in the driver, which then loads OpenVINO itself.
+    both = '"$@" --workers 1 && "$@" --set seed=1'
+    subprocess.run([*tracing, "sh", "-c", both, "sh", *arguments], check=True, timeout=300)
 
     calls = re.findall(r'(\w+)\(.*(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)".*', (tmp_path / "calls").read_text())
     assert {"bind", "connect"} <= {call for call, _ in calls}
@@ -104,7 +106,7 @@ def test_a_local_sweep_listens_and_connects_on_loopback_only(job, out, tmp_path)
         (call, text) for call, text in calls if not ipaddress.ip_address(text.removeprefix("::ffff:")).is_loopback
     }
     assert not outside
-    assert set(sweep.open(out).results.collect()["backend"]) == {"openvino"}
+    assert set(sweep.open(out).all_results.collect()["backend"]) == {"openvino"}
 
 
 @pytest.mark.slow
