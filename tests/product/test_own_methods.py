@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 import tomllib
@@ -37,7 +36,7 @@ def job(job, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_the_documented_attack_passes_the_checks_of_every_attack(job):
     done = subprocess.run([sys.executable, "-m", "pytest", "-q", "test_my_methods.py"], capture_output=True, text=True)
-    assert done.returncode == 0 and int(re.search(r"(\d+) passed", done.stdout)[1]) > 50, done.stdout
+    assert done.returncode == 0 and "61 passed, 5 skipped" in done.stdout, done.stdout
 
 
 def test_the_documented_nes_succeeds_and_its_traces_keep_the_bound(job, out):

@@ -17,7 +17,7 @@ import json, pathlib, sys, numpy, timm, torch
 from PIL import Image
 network = timm.create_model(sys.argv[1], pretrained=True).eval()
 mean, std = (torch.tensor(network.pretrained_cfg[key]) for key in ("mean", "std"))
-for file in pathlib.Path(sys.argv[2]).iterdir():
+for file in pathlib.Path(sys.argv[2]).glob("*.png"):
     image = (torch.tensor(numpy.array(Image.open(file))) / 255 - mean) / std
     confidence, predicted = network(image.permute(2, 0, 1)[None]).softmax(dim=1)[0].max(dim=0)
     print(json.dumps([file.stem, predicted.item(), confidence.item()]))
