@@ -86,7 +86,7 @@ class Answer:
             )
             columns[name] = percent(pl.when(~pl.any_horizontal("unfinished", "collapsed")).then(f"left {number}"))
         reasons = []
-        for bound in bounds.gather_every(-(-len(bounds) // _MOST_BOUNDS)):
+        for bound in bounds.reverse().gather_every(-(-len(bounds) // _MOST_BOUNDS)).reverse():
             figure = pl.when("at_most", pl.col("robust") > 0).then(pl.lit("at most ")).otherwise(pl.lit("")) + percent(
                 pl.col("robust") / pl.col("images")
             )

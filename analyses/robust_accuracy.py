@@ -21,6 +21,7 @@ _CURVE_CAPTION = (
     "Robust accuracy, with 95% intervals. At 0 stands clean accuracy. A hollow point is “at most”, and a "
     "bound without a figure leaves a gap. Lines only join the points: nothing was measured between them."
 )
+_MAP_CAPTION = "Clean accuracy, and robust accuracy at each bound. Grey is where there is no figure."
 
 
 def exhibits(store: Store, linf: float | None = None, l2: float | None = None) -> Iterator[Exhibit]:
@@ -31,9 +32,8 @@ def exhibits(store: Store, linf: float | None = None, l2: float | None = None) -
     yield Exhibit("robustness", "Robust accuracy, with intervals", _CAPTION, rows, shown=for_reading(rows))
     if len(curves := _curves(rows)):
         figure, shown = accuracy_against_eps(curves), for_reading(rows.drop_nulls("robust"))
-        yield Exhibit(
-            "accuracy_by_eps", "Accuracy against eps", _CURVE_CAPTION, curves, figure, shown=shown, is_open=True
-        )
+        caption = _MAP_CAPTION if figure.axes[0].images else _CURVE_CAPTION
+        yield Exhibit("accuracy_by_eps", "Accuracy against eps", caption, curves, figure, shown=shown, is_open=True)
 
 
 def _curves(rows: pl.DataFrame) -> pl.DataFrame:

@@ -40,12 +40,12 @@ def test_every_command_works_on_s3(job, tmp_path, bucket):
     assert "No run is live.\n6 of 6 cells done" in printed("status", out)
     assert printed("query", out, "SELECT COUNT(*) AS n FROM results", "--format", "csv") == "n\n6\n"
     assert printed("report", out).strip() == f"{out}report/index.html"
-    assert b"Clean accuracy" in Folder(out).read("report/index.html")
+    assert b"Accuracy, clean and under attack" in Folder(out).read("report/index.html")
     (
         printed("export", out, "--to", tmp_path / "files"),
         printed("export", out, "--to", tmp_path / "files", "--weights"),
     )
-    assert sorted(file.suffix for file in (tmp_path / "files").iterdir()) == [".png"] * 6 + [".safetensors"]
+    assert sorted(file.suffix for file in (tmp_path / "files").iterdir()) == [".csv", *[".png"] * 6, ".safetensors"]
     assert_same_rows(sweep.open(out).results.collect(), results_of(path, tmp_path / "local"))
 
     run(path, out, overrides=["images.count=2"])
