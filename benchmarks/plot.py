@@ -15,7 +15,7 @@ if __name__ == "__main__":
     rows = [row for row in re.findall(_ROW, (_DOCS / "benchmarks.md").read_text(), re.MULTILINE) if row[2] != "1"]
     models, attacks = (list(dict.fromkeys(row[column] for row in rows)) for column in (0, 1))
     with matplotlib.rc_context(RC):
-        figure, handles = Figure(figsize=(7, 3.2), layout="constrained"), {}
+        figure, handles = Figure(figsize=(8, 3.6), layout="constrained"), {}
         axes = figure.subplots()
         for model, attack, _, *numbers in rows:
             median, low, high = map(float, numbers)
@@ -25,7 +25,7 @@ if __name__ == "__main__":
             handles[model] = axes.errorbar(place, median, [[median - low], [high - median]], **style)
         axes.axhline(1, color="black", linewidth=0.8)
         axes.set(yscale="log", ylabel="Speed against the fastest peer")
-        axes.set_xticks(range(len(attacks)), attacks)
+        axes.set_xticks(range(len(attacks)), attacks, rotation=30, ha="right", rotation_mode="anchor")
         axes.set_yticks([1, 2, 4, 8, 16], ["1×", "2×", "4×", "8×", "16×"])
         axes.minorticks_off()
         axes.grid(False, axis="x")
