@@ -22,7 +22,7 @@ class Items(Source):
         self._dataset, self._lock = dataset, threading.Lock()
         with located("item 0"):
             first = self._arrays(0)
-            if not np.array_equal(*(np.asarray(each.load(0)) for each in (first, self._arrays(0)))):
+            if not np.array_equal(np.asarray(first.load(0)), np.asarray(self.load(0))):
                 raise InputError("it differs each time that it is read; take the random transforms out of the Dataset")
         labels = _labels(dataset) if isinstance(dataset[0], tuple | list) else [None] * len(dataset)
         self.entries, self.channels = [Entry(str(row), label) for row, label in enumerate(labels)], first.channels
