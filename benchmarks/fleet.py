@@ -4,7 +4,6 @@ The actors' rates are assumptions about an H100, and were not measured.
 """
 
 import tempfile
-import time
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from benchmarks.simulation import SimulatedPool, grid_job
 from sweep.driver import scheduler
 from sweep.engine.messages import AttackTask
 
-HEADER = "work", "cells", "seconds", "attacks a second", "busy", "driver's CPU"
+HEADER = "work", "cells", "seconds", "attacks a second", "busy"
 ACTORS = 256
 _FAILING = 0.284  # the share of paper 1's EA runs that used all of their generations
 _SHRINKING = 30
@@ -31,13 +30,13 @@ Case = tuple[dict[str, Any], SimulatedPool, float]  # with the length of a turn
 def measure(only: str) -> Iterator[tuple[Any, ...]]:
     for name, case in (each for each in _CASES.items() if only in each[0]):
         with tempfile.TemporaryDirectory() as folder:
-            (job, pool, turn), cpu = case(Path(folder)), time.process_time()
+            job, pool, turn = case(Path(folder))
             with mock.patch.object(scheduler, "TURN_SECONDS", turn):
                 cells = pool.run(job, Path(folder) / "store").computed
         starts, lengths = np.array(pool.work).T
         seconds = max(pool.ended) - starts.min()
-        shares = lengths.sum() / ACTORS / seconds, (time.process_time() - cpu) / seconds
-        yield name, f"{cells:,}", f"{seconds:.0f}", f"{cells / seconds:,.0f}", *(f"{share:.1%}" for share in shares)
+        busy = lengths.sum() / ACTORS / seconds
+        yield name, f"{cells:,}", f"{seconds:.0f}", f"{cells / seconds:,.0f}", f"{busy:.1%}"
 
 
 def _paper1(folder: Path) -> Case:
