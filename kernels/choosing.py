@@ -21,11 +21,12 @@ from sweep.kernels.kept_files import keep
 from sweep.kernels.margins import logit_margin, same_gradients, same_logits, sign_agreement
 from sweep.kernels.memory import is_out_of_memory
 
-_REVISION = 2  # Raise it when the rules below change, so that remembered choices are made again.
+_REVISION = 3  # Raise it when the rules below change, so that remembered choices are made again.
 # The values that differ are for a CPU and for a GPU.
 _CLEAR_WIN = 1.3, 1.05  # Timings are noisy, and a choice that flips would change the last bits of results.
 _NEGLIGIBLE_SECONDS = 5e-5, 1e-6  # for an image. Below it, the engine's own work is what counts
 _BETTER_BATCH = 0.95, 1.03  # On a CPU a tie goes to the larger batch, which spreads the cost of the calls around it.
+_CALL_SECONDS = {"scores": 1e-4, "gradients": 5e-4}  # the engine's own, for each batch on a CPU
 _GOOD_ENOUGH = 1.5  # times the plain module's speed on a CPU, which is about the most that folding gains
 _WORTH_REDUCING = 1.25
 _LEAST_AGREEMENT = 0.8  # see `sign_agreement`
@@ -118,6 +119,8 @@ class Chooser:
             with contextlib.suppress(CannotRun):
                 found = self._choose(use, precision)
                 if exact.seconds_per_image > _WORTH_REDUCING * found.seconds_per_image and self._is_near(found, use):
+                    if use == "scores":  # Few attacks turn out to screen with it.
+                        getattr(found.forward, "unload", lambda: None)()
                     return found
         return None
 
@@ -214,7 +217,7 @@ class Chooser:
         """Finds the best batch size, by raising it until a fourfold batch gains nothing."""
         best, step = replace(backend, seconds_per_image=self._seconds(backend, use, 1)), 4
         size = step = step if backend.name == OPENVINO else 2
-        longest = _LONG_BATCH_SECONDS.get(backend.name, 0.8)
+        longest, call = _LONG_BATCH_SECONDS.get(backend.name, 0.8), 0 if self._is_gpu else _CALL_SECONDS[use]
         while size <= min(self._largest_batch, 4 * best.batch_size, longest / best.seconds_per_image):
             try:
                 seconds = self._seconds(backend, use, size)
@@ -222,7 +225,7 @@ class Chooser:
                 if is_out_of_memory(error):
                     break
                 raise
-            if seconds * _BETTER_BATCH[self._is_gpu] < best.seconds_per_image:
+            if (seconds + call / size) * _BETTER_BATCH[self._is_gpu] < best.seconds_per_image + call / best.batch_size:
                 best = replace(best, batch_size=size, seconds_per_image=min(seconds, best.seconds_per_image))
             size *= step
         return best

@@ -15,7 +15,10 @@ MIXING_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)  # s
 def mix64(values: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser, a bijection of uint64."""
     for shift, factor in MIXING_ROUNDS:
-        values = (values ^ (values >> shift)) * factor
+        mixed = values >> shift  # The rest is in place, since image-sized noise comes from here too.
+        mixed ^= values
+        mixed *= factor
+        values = mixed
     return values
 
 

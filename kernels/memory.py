@@ -38,6 +38,13 @@ def release_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def return_freed_memory() -> None:
+    """Gives the system what `keep_freed_memory` has kept so far, once a stage that needed it is over."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from giving image-sized blocks back, since faulting them in again can halve a small model's speed."""
     if platform.libc_ver()[0] == "glibc":

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from sweep.kernels.draws import GOLDEN_RATIO, MIXING_ROUNDS
+from sweep.kernels.draws import GOLDEN_RATIO, MIXING_ROUNDS, mix64
 from sweep.kernels.tensors import to_device
 from sweep.kernels.triton_fallback import triton_or_torch
 
@@ -21,6 +21,12 @@ _EVERY_BYTE = 0x0101010101010101
 
 def random_words(keys: np.ndarray, count: int, like: torch.Tensor) -> torch.Tensor:
     """[keys, count] of SplitMix64, as int64 because torch lacks arithmetic on uint64."""
+    if like.device.type == "cpu":  # NumPy has it, and is twice as fast.
+        return torch.from_numpy(mix64(keys[:, None] + np.arange(count, dtype=np.uint64) * GOLDEN_RATIO).view(np.int64))
+    return _words_with_torch(keys, count, like)
+
+
+def _words_with_torch(keys: np.ndarray, count: int, like: torch.Tensor) -> torch.Tensor:
     words = to_device(like, keys.view(np.int64))[:, None] + torch.arange(count, device=like.device) * _signed(
         GOLDEN_RATIO
     )
@@ -63,11 +69,21 @@ def _signs(keys: np.ndarray, size: int, like: torch.Tensor) -> torch.Tensor:
 
 
 def upsampled(images: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """Resizes coarse noise bilinearly. Two matrix products are faster than `interpolate` on either device."""
+    """Resizes coarse noise bilinearly, several times as fast as `interpolate`: by a dense product, and a sparse one."""
     if images.shape[1:] == shape:
         return images
-    down, across = (_stretching(images.shape[axis + 1], shape[axis], images.device) for axis in (1, 2))
-    return down @ (images @ across.T)
+    lines = (images @ _stretching(images.shape[3], shape[2], images.device).T).flatten(0, 2)
+    sources, weights = _neighbours(len(images) * shape[0], images.shape[2], shape[1], images.device)
+    return functional.embedding_bag(sources, lines, mode="sum", per_sample_weights=weights).view(-1, *shape)
+
+
+@functools.lru_cache(64)
+def _neighbours(planes: int, short: int, long: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """Gives, for each line of so many stretched planes, the two coarse lines that it lies between and their weights."""
+    matrix = _stretching(short, long, device)
+    lines = matrix.topk(min(2, short), dim=1).indices.sort(dim=1).values
+    sources = lines + short * torch.arange(planes, device=device).view(-1, 1, 1)
+    return sources.flatten(0, 1), matrix.gather(1, lines).repeat(planes, 1)
 
 
 @functools.cache

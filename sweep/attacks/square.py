@@ -15,9 +15,11 @@ import torch
 
 from sweep.attacks.base import Answers, Ask, Attack, AttackKind, Cells, Feedback
 from sweep.attacks.settings import BlackBoxSettings, NormSettings
-from sweep.attacks.square_l2 import SquareL2, square_sides
 from sweep.kernels.tensors import Rows, put, take, to_device, view_rows
 from sweep.settings import setting
+
+# A square's area halves at each of these shares of the schedule.
+_HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000]) / 10_000
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,15 @@ class SquareState(Rows):
     area: np.ndarray
     budget: np.ndarray
 
+    @classmethod
+    def open(cls, pixels: torch.Tensor, settings: Sequence[SquareSettings]) -> "SquareState":
+        return cls(
+            pixels=pixels,
+            margin=np.full(len(pixels), -np.inf, dtype=np.float32),
+            area=np.array([each.area for each in settings]),
+            budget=np.array([each.schedule or each.query_bound for each in settings]),
+        )
+
 
 class Square(Attack[SquareSettings, SquareState]):
     """Square attack: on scores alone, a random search over squares of ±eps within an L∞ bound; or its L2 form."""
@@ -53,17 +64,14 @@ class Square(Attack[SquareSettings, SquareState]):
 
     @classmethod
     def for_settings(cls, settings: SquareSettings) -> type[AttackKind]:
+        from sweep.attacks.square_l2 import SquareL2  # It is a subclass of this one.
+
         return SquareL2 if settings.norm == "l2" else cls
 
     def start(self, cells: Cells, settings: Sequence[SquareSettings]) -> SquareState:
         channels, _, width = cells.shape
         stripes = 2 * cells.draws().below("stripes", 2, channels, 1, width) - 1
-        return SquareState(
-            pixels=_painted(cells.clean, stripes * cells.bound.reshape(-1, 1, 1, 1)),
-            margin=np.full(len(cells), -np.inf, dtype=np.float32),
-            area=np.array([each.area for each in settings]),
-            budget=np.array([each.schedule or each.query_bound for each in settings]),
-        )
+        return SquareState.open(_painted(cells.clean, stripes * cells.bound.reshape(-1, 1, 1, 1)), settings)
 
     def ask(self, cells: Cells, state: SquareState) -> Ask:
         draws, channels = cells.draws(), cells.shape[0]
@@ -96,10 +104,16 @@ class Square(Attack[SquareSettings, SquareState]):
         return {"best_margin": state.margin[row].copy()}
 
 
+def square_sides(cells: Cells, state: SquareState) -> np.ndarray:
+    """Gives the side of each cell's next square, in either norm."""
+    area = state.area / 2.0 ** np.searchsorted(_HALVINGS, cells.steps / state.budget)
+    return np.rint(np.sqrt(area * cells.shape[1:].numel())).astype(np.int64)
+
+
 def _window(cells: Cells, state: SquareState) -> torch.Tensor:
     """[cells, C, positions] in a flat plane. A square smaller than the batch's largest repeats its last pixels."""
     extent = np.array(cells.shape[1:])
-    side = np.clip(square_sides(cells, state.area, state.budget), 1, max(1, extent.min() - 1))[:, None]
+    side = np.clip(square_sides(cells, state), 1, max(1, extent.min() - 1))[:, None]
     corner = cells.draws().below("corner", extent - side + 1, 2)
     lines = to_device(cells.clean, corner[..., None] + np.minimum(np.arange(side.max()), side - 1)[:, None])
     return (

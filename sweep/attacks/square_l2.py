@@ -6,44 +6,22 @@ square into another, as a new tile, and keeps that if the margin rises.
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
-from sweep.attacks.base import Answers, Ask, Attack, Cells, Feedback
+from sweep.attacks.base import Ask, Cells
+from sweep.attacks.square import Square, SquareSettings, SquareState, square_sides
 from sweep.kernels.distances import norms
-from sweep.kernels.tensors import Rows, per_image, put, take, to_device, view_rows
-
-# A square's area halves at each of these shares of the schedule.
-_HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000]) / 10_000
+from sweep.kernels.tensors import per_image, to_device, view_rows
 
 
-def square_sides(cells: Cells, first_area: np.ndarray, schedule: np.ndarray) -> np.ndarray:
-    """Gives the side of each cell's next square, in either norm."""
-    area = first_area / 2.0 ** np.searchsorted(_HALVINGS, cells.steps / schedule)
-    return np.rint(np.sqrt(area * cells.shape[1:].numel())).astype(np.int64)
+class SquareL2(Square):
+    """The square attack within an L2 bound. Its state's `pixels` are the noise, in levels."""
 
-
-@dataclass
-class SquareL2State(Rows):
-    """Each cell's best noise so far, in levels, and its margin."""
-
-    noise: torch.Tensor
-    margin: np.ndarray
-    area: np.ndarray
-    schedule: np.ndarray
-
-
-class SquareL2(Attack[Any, SquareL2State]):
-    """The square attack within an L2 bound."""
-
-    name = "square"
-    feedback = Feedback.SCORES
     asks_8_bit_images = False
 
-    def start(self, cells: Cells, settings: Sequence[Any]) -> SquareL2State:
+    def start(self, cells: Cells, settings: Sequence[SquareSettings]) -> SquareState:
         (channels, height, width), draws = cells.shape, cells.draws()
         side = max(min(height, width) // 5, 1)
         down, across = height // side, width // side
@@ -52,12 +30,11 @@ class SquareL2(Attack[Any, SquareL2State]):
         grid = tiles.transpose(0, 1, 2, 4, 3, 5).reshape(len(cells), channels, down * side, across * side)
         margins = [(0, 0), (0, 0), *((rest // 2, rest - rest // 2) for rest in (height % side, width % side))]
         noise = _on_sphere(to_device(cells.clean, np.pad(grid, margins).astype(np.float32)), cells)
-        area, schedule = np.array([(each.area, each.schedule or each.query_bound) for each in settings]).T.copy()
-        return SquareL2State(noise, np.full(len(cells), -np.inf, dtype=np.float32), area, schedule)
+        return SquareState.open(noise, settings)
 
-    def ask(self, cells: Cells, state: SquareL2State) -> Ask:
-        draws, noise, (channels, *extent) = cells.draws(), state.noise, cells.shape
-        side = np.minimum(np.maximum(square_sides(cells, state.area, state.schedule), 3) | 1, min(extent))
+    def ask(self, cells: Cells, state: SquareState) -> Ask:
+        draws, noise, (channels, *extent) = cells.draws(), state.pixels, cells.shape
+        side = np.minimum(np.maximum(square_sides(cells, state), 3) | 1, min(extent))
         corners = draws.below("corners", (extent - side[:, None] + 1)[:, None], 2, 2)
         tile = np.zeros((len(cells), 1, *extent), dtype=np.float32)
         first, both = np.zeros((2, *tile.shape), dtype=np.float32)
@@ -82,16 +59,6 @@ class SquareL2(Attack[Any, SquareL2State]):
             proposed,
             least_margin=state.margin,
         )
-
-    def tell(self, cells: Cells, state: SquareL2State, ask: Ask, answers: Answers) -> np.ndarray:
-        assert answers.margin is not None
-        if len(cell := np.flatnonzero(answers.margin > state.margin)):
-            put(state.noise, cell, take(ask.memo, cell))
-            state.margin[cell] = answers.margin[cell]
-        return cells.rounds > 0
-
-    def findings(self, state: SquareL2State, row: int) -> dict[str, np.ndarray]:
-        return {"best_margin": state.margin[row].copy()}
 
 
 def _squared(noise: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from sweep.driver.run import default_store, run_study
 from sweep.errors import InputError
 from sweep.job.job import Job
 from sweep.job.load import load_job
-from sweep.kernels.memory import keep_freed_memory
+from sweep.kernels.memory import keep_freed_memory, return_freed_memory
 from sweep.planning.datasets import DatasetNotGiven
 from sweep.planning.estimate import Estimate, estimate
 from sweep.planning.plan import Plan, bounds_without_images, plan_job
@@ -31,6 +31,7 @@ from sweep.store.reader import Store
 from sweep.terminal import duration, printable, table
 
 _MOST_ROWS, _ROWS_OF_MANY = 24, 12  # so that a wide grid's summary fits a screen
+_MANY_CELLS = 50_000  # whose summary needs enough memory to be worth a collection first
 
 
 def run_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], options: WorkerOptions) -> bool:
@@ -44,6 +45,8 @@ def run_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], op
         except KeyboardInterrupt:
             print("Interrupted. Progress is saved; the same command resumes.", file=sys.stderr)
             raise typer.Exit(INTERRUPTED) from None
+        if summary.cells > _MANY_CELLS:
+            return_freed_memory()
         store = summary.store
         print(summary.headline)
         if summary.models_trained:

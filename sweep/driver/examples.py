@@ -13,14 +13,21 @@ from sweep.store.writer import Writer
 
 def keep_defended_examples(study: Study, grid: Grid, writer: Writer) -> None:
     """Stores the first success of each model and attack as each preprocessor leaves it."""
-    judged = scan(writer.layout, "results").select("task_id", "success")
-    cells = (
-        grid.cells.lazy().filter(pl.col("derived_model_id").is_null()).join(judged, "task_id", maintain_order="left")
+    won = scan(writer.layout, "results").filter("success", defense="none").select("task_id")
+    cells = grid.cells.lazy().filter(pl.col("derived_model_id").is_null())
+    first = (
+        cells.join(won, "task_id", "semi", maintain_order="left").group_by("model", "attack").agg(pl.first("attack_id"))
     )
-    first = cells.filter("success", defense="none").unique(["model", "attack"], keep="first", maintain_order=True)
     wanted = cells.filter(pl.col("defense") != "none").join(first, "attack_id", "semi").unique("task_id")
-    new = wanted.join(image_ids(writer.layout, "defended_images").lazy(), "task_id", "anti")
-    by_attack = new.select("attack_id", "task_id", "defense_index").collect().rows_by_key("attack_id")
+    is_wanted = pl.col("task_id").is_in(wanted.select("task_id").collect().to_series().implode())
+    judged = scan(writer.layout, "results").filter(is_wanted).select("task_id").collect(engine="streaming")
+    new = judged.join(image_ids(writer.layout, "defended_images"), "task_id", "anti")
+    by_attack = (
+        grid.cells.join(new, "task_id", "semi")
+        .unique("task_id")
+        .select("attack_id", "task_id", "defense_index")
+        .rows_by_key("attack_id")
+    )
     for attack_id, image in read_images(writer.layout, "adversarial_images", by_attack):
         for task_id, choice in by_attack[attack_id]:
             defended = study.job.defenses[choice].defense.apply(torch.from_numpy(image).permute(2, 0, 1)[None] / 255)

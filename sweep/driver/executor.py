@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from typing import IO, Any, Self
 
 from sweep.driver.clean_images import CleanImages
-from sweep.driver.head_start import HeadStart, suits
+from sweep.driver.head_start import MOST_TASKS, HeadStart, suits
 from sweep.driver.options import WorkerOptions
 from sweep.driver.pool import LocalPool, Pool
 from sweep.driver.progress import Progress
@@ -57,7 +57,8 @@ class Executor(ExitStack):
             return
         self.expect(len(queues))
         # Trained weights depend on the count of threads, so training does not change workers midway.
-        if self._may_begin_in_driver and not tasks and self._run_in_driver(stage, queues):
+        is_small = self._expected_tasks <= MOST_TASKS
+        if self._may_begin_in_driver and is_small and not tasks and self._run_in_driver(stage, queues):
             return
         self._may_begin_in_driver = False
         self._stop_head_start()

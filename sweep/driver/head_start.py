@@ -17,6 +17,7 @@ from sweep.kernels.devices import listed_gpus
 from sweep.store.parts import scan
 from sweep.store.writer import Writer
 
+MOST_TASKS = 20_000  # More would outlast Ray's start on any model, and only leave it in the driver's memory.
 _RAY_SECONDS = 10.0  # about, until its workers have a model loaded
 _USEFUL_CORES = 1.5  # what one process gets out of any number of cores, on a small model
 _ENDING_SECONDS = 3.0

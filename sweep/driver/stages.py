@@ -86,9 +86,8 @@ class Stages:
     def restore_clean_images(self, grid: Grid) -> None:
         """Stores the clean images that a damaged file took with it, or that format 1 did not keep."""
         layout = self._writer.layout
-        finished = scan(layout, "results").select("clean_id").unique().collect()
-        lost = finished.join(image_ids(layout, "clean_images"), "clean_id", "anti")
-        for cell in self._work.cells(
-            grid.cells.with_row_index("row").join(lost, "clean_id", "semi").unique("clean_id")
-        ):
+        finished = scan(layout, "results").select("clean_id").unique().collect(engine="streaming")
+        lost = finished.join(image_ids(layout, "clean_images"), "clean_id", "anti")["clean_id"].implode()
+        cells = grid.cells.with_row_index("row").filter(pl.col("clean_id").is_in(lost)).unique("clean_id")
+        for cell in self._work.cells(cells):
             self._work.keep_clean_image(cell)

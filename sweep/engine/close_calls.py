@@ -15,7 +15,7 @@ from sweep.kernels.backends import Backend
 from sweep.kernels.tensors import Rows
 
 _ERRORS = 3  # A margin's error seldom passes so many times `Backend.error`.
-WARM_UP_ROUNDS = 16  # A shorter attack is not worth a second back end.
+WARM_UP_ROUNDS = 500  # Trying a second back end costs as much as dozens of queries, and seldom pays.
 _MEMORY, _SPARE = 1 / 16, 0.1
 
 

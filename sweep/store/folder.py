@@ -15,6 +15,7 @@ from sweep.errors import InputError
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 # The pause between two attempts doubles, so these outlast an outage of about 25 seconds.
 _S3_ATTEMPTS = 10
+_CACHED_BYTES = 2**24
 
 
 class Folder:
@@ -117,6 +118,9 @@ class Folder:
                 file.flush()
                 if durable:
                     os.fsync(file.fileno())
+                # Images are seldom read back soon, and a cache that only grows makes each write slower.
+                if len(content) > _CACHED_BYTES and hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         else:
             with self._files.open_output_stream(f"{self._base}/{path}", compression=None) as stream:
                 stream.write(content)

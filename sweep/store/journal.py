@@ -21,7 +21,7 @@ def encode(rows: Mapping[str, pl.DataFrame]) -> bytes:
     streams = {table: own.write_ipc_stream(None).getvalue() for table, own in rows.items()}
     columns = pa.table({table: pa.array([stream], pa.large_binary()) for table, stream in streams.items()})
     pieces = {table: zlib.crc32(stream) for table, stream in streams.items()}
-    return parquet_files.encode(columns, pieces, compression="none", write_statistics=False, use_dictionary=False)
+    return parquet_files.encode(columns, pieces.copy, compression="none", write_statistics=False, use_dictionary=False)
 
 
 def read(layout: Layout, entry: str, tables: Iterable[str]) -> dict[str, pl.DataFrame]:

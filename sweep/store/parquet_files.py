@@ -1,7 +1,8 @@
 """Parquet files with checksums: of the whole, of each page, and of the pieces that a reader may want alone."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -12,19 +13,27 @@ import pyarrow.parquet as pq
 from sweep.store import checksums
 from sweep.store.layout import Damaged, Layout
 
+_GROUPS_AT_ONCE = 6
 DECODING_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError  # of Polars, on damaged bytes
 
 
 def encode(
-    rows: pa.Table | pl.DataFrame, pieces: Mapping[str, int], row_group_size: int | None = None, **options: Any
+    rows: pa.Table | pl.DataFrame,
+    pieces: Callable[[], Mapping[str, int]] = dict,
+    row_group_size: int | None = None,
+    **options: Any,
 ) -> bytes:
-    """Writes Parquet. `pieces` has the checksum of what each piece decodes to, and goes in the footer."""
+    """Writes Parquet. `pieces` gives the checksum of what each piece decodes to, for the footer. It runs alongside."""
     size, file = row_group_size or max(1, len(rows)), pa.BufferOutputStream()
-    with pq.ParquetWriter(file, _as_arrow(rows[:0]).schema, write_page_checksum=True, **options) as writer:
-        # A group at a time, so that images are converted within the cache.
-        for start in range(0, max(1, len(rows)), size):
-            writer.write_table(_as_arrow(rows[start : start + size]))
-        writer.add_key_value_metadata({"pieces": json.dumps(pieces), "checksum": checksums.BLANK})
+    with (
+        ThreadPoolExecutor(1) as aside,
+        pq.ParquetWriter(file, _as_arrow(rows[:0]).schema, write_page_checksum=True, **options) as writer,
+    ):
+        summed = aside.submit(pieces)
+        # A few groups at a time, so that they are converted within the cache, and Python's lock seldom changes hands.
+        for start in range(0, max(1, len(rows)), step := size * _GROUPS_AT_ONCE):
+            writer.write_table(_as_arrow(rows[start : start + step]), size)
+        writer.add_key_value_metadata({"pieces": json.dumps(summed.result()), "checksum": checksums.BLANK})
     # A part is too large to copy. Its last 8 bytes are the footer's length and Parquet's mark.
     content = memoryview(file.getvalue()).cast("B")
     checksums.fill_in(content, 8 + int.from_bytes(content[-8:-4], "little"))

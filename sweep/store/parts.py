@@ -52,10 +52,13 @@ def _source(layout: Layout, part: str) -> str | bytes:
 
 def encode_part(table: str, rows: pl.DataFrame) -> bytes:
     if table not in IMAGE_TABLES:
-        return parquet_files.encode(rows, {}, compression="zstd")
+        return parquet_files.encode(rows, compression="zstd")
     size = max(1, _IMAGE_GROUP_BYTES * len(rows) // max(1, int(rows.estimated_size())))
-    pieces = {str(group): images_checksum(some) for group, some in enumerate(rows.iter_slices(size))}
-    pieces["ids"] = ids_checksum(rows.to_series())
+
+    def pieces() -> dict[str, int]:
+        groups = {str(group): images_checksum(some) for group, some in enumerate(rows.iter_slices(size))}
+        return groups | {"ids": ids_checksum(rows.to_series())}
+
     # Photos with noise on them shrink by a tenth or so, which is not worth most of the driver's time.
     sample = b"".join(rows["pixels"].gather_every(max(1, len(rows) // 4)).drop_nulls())
     compression = "zstd" if len(pa.compress(sample, "zstd")) < _WORTH_COMPRESSING * len(sample) else "none"

@@ -81,4 +81,6 @@ def _batches(snapshots: Mapping[str, bytes]) -> Iterator[dict[str, bytes]]:
 def _encoded(batch: Mapping[str, bytes]) -> bytes:
     column = pa.table({"snapshot": pa.array(batch.values(), pa.large_binary())})
     pieces = {key: zlib.crc32(key.encode() + snapshot) for key, snapshot in batch.items()}
-    return parquet_files.encode(column, pieces, 1, compression="none", write_statistics=False, use_dictionary=False)
+    return parquet_files.encode(
+        column, pieces.copy, 1, compression="none", write_statistics=False, use_dictionary=False
+    )

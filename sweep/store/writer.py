@@ -29,7 +29,7 @@ from sweep.store.tables import IMAGE_TABLES, JOB_CELLS, JOB_PROBES, TABLES, fram
 RESERVE, _RESERVE_BYTES = f"{DRAFTS}/advsweep-reserve", 2**17
 COMMIT_SECONDS = 2.0
 SEAL_SECONDS = 1800.0
-SEAL_BYTES = 2**28
+SEAL_BYTES = 2**26
 _PENDING_BYTES = 2**26  # start a commit; twice as many wait for it
 BULK_BYTES = 2**25  # of images in one commit, which then skip the journal
 _ROW_BYTES = 1000  # about, as a Python dict
