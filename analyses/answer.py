@@ -21,7 +21,7 @@ _ROW = *DEFENDED, "adaptive"
 _COLUMNS = (
     *(*_ROW, "attack", "attack_params", "attack_label", "defense_label", "goal", "target", "tau", "norm", "eps"),
     *("clean_id", "image_id", "label", "status", "success", "predicted", "clean_predicted", "confidence", "p_label"),
-    *("queries", "l2", "seconds"),
+    *("queries", "l2", "seconds", "feedback"),
 )
 _WORST = "worst case, "
 

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import io
-import json
 import os
 import re
 import subprocess
@@ -24,6 +23,7 @@ import sweep
 from benchmarks.workloads import Workload
 from sweep.driver.options import WorkerOptions
 from sweep.driver.ray_session import ray_session
+from sweep.job.toml import inline_toml
 from sweep.store.parts import scan
 
 
@@ -111,12 +111,7 @@ def timed_command(*arguments: object) -> tuple[float, int]:
 
 
 def as_toml(job: Mapping[str, Any]) -> str:
-    def inline(value: Any) -> str:
-        if isinstance(value, dict):
-            return "{" + ", ".join(f"{json.dumps(key)} = {inline(each)}" for key, each in value.items()) + "}"
-        return f"[{', '.join(map(inline, value))}]" if isinstance(value, list) else json.dumps(value)
-
-    return "".join(f"{key} = {inline(value)}\n" for key, value in job.items())
+    return "".join(f"{key} = {inline_toml(value)}\n" for key, value in job.items())
 
 
 def _largest_actor(driver: int) -> int:

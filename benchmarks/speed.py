@@ -14,6 +14,8 @@ from benchmarks.workloads import Workload
 HEADER = "model", "attack", "images", "ours", "peers", "× the fastest", "of bare", "start-up", "peak"
 OURS = "advsweep"
 _BLACK_BOX = "ea", "simba", "square", "mga", "hopskipjump", "boundary"
+# Ours leave an image at its first success, so on ordinary images they would make too few queries to time.
+_LEAVE_AT_ONCE = "apgd", "fab", "autoattack", "cascade"
 # Tune nothing on DenseNet or DeiT, which show what carries over.
 CASES = [
     *(("resnet20", attack, 128) for attack in (*_BLACK_BOX, "bim")),
@@ -30,8 +32,8 @@ CASES = [
     ("vgg16", "pgd", 4),
 ]
 _FROM_PYTHON = False, True  # one repeat each
-_OUR_SECONDS = 5.0
-_GRADIENT_COST = 4  # in bare passes
+_OUR_SECONDS = 8.0
+_GRADIENT_COST = 2.5  # in bare passes
 _RATES: dict[tuple[str, str], dict[str, float]] = {}
 
 
@@ -39,7 +41,9 @@ def measure(only: str) -> Iterator[tuple[Any, ...]]:
     chosen = (case for case in CASES if only in f"{case[0]} {case[1]}")
     for name, cases in itertools.groupby(chosen, lambda case: case[0]):
         with bare_model(Workload(name)) as bare_rate:
-            yield from (_row(Workload(name), attack, count, bare_rate) for _, attack, count in cases)
+            yield from (
+                _row(Workload(name, attack in _LEAVE_AT_ONCE), attack, count, bare_rate) for _, attack, count in cases
+            )
 
 
 def rates_of(model: str, attack: str) -> dict[str, float]:

@@ -25,11 +25,15 @@ MODELS = {
     "deit": "timm/deit_tiny_patch16_224.fb_in1k",
     "vgg16": "vgg16",
 }
+_TRIED_FOR_A_HARD_ONE = 10
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A model with its images. If it is `hard`, those are only ones that five steps of BIM at 1/255 do not break."""
+
     name: str
+    hard: bool = False
 
     @property
     def is_cifar(self) -> bool:
@@ -53,6 +57,10 @@ class Workload:
     @functools.cache  # noqa: B019
     def images(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The first of a seeded order that the model gets right, as uint8 [N, C, H, W], with their labels."""
+        if self.hard:
+            images, labels = Workload(self.name).images(_TRIED_FOR_A_HARD_ONE * count)
+            left = _survive(self.network(), torch.from_numpy(images) / 255, torch.from_numpy(labels))
+            return images[left][:count], labels[left][:count]
         if self.is_cifar:
             test = np.load(data_folder() / "cifar10-test.npz")
             order = np.random.default_rng(0).permutation(len(test["labels"]))[: 2 * count + 10]
@@ -66,6 +74,14 @@ class Workload:
         logits = torch.cat([network(batch / 255) for batch in torch.from_numpy(images).split(8)])
         right = np.flatnonzero(logits.argmax(dim=1).numpy() == labels)[:count]
         return images[right], labels[right].astype(np.int64)
+
+
+def _survive(network: Classifier, clean: torch.Tensor, labels: torch.Tensor) -> np.ndarray:
+    import torchattacks
+
+    bim = torchattacks.BIM(network, eps=1 / 255, alpha=0.4 / 255, steps=5)
+    batches = zip(clean.split(64), labels.split(64), strict=True)
+    return torch.cat([network(bim(some, own)).argmax(dim=1) == own for some, own in batches]).numpy()
 
 
 def data_folder() -> Path:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import html
 import itertools
-import json
 import os
 import re
 import zlib
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import sweep
 from sweep.errors import InputError, unknown
+from sweep.job.toml import inline_toml, is_writable
 from sweep.search_path import LibrariesFirst
 from sweep.terminal import printable, table
 
@@ -77,6 +77,7 @@ def evaluate(
     norm: str = "linf",
     attack: str = "cascade",
     weights: Place | None = None,
+    args: Mapping[str, Any] | None = None,
     name: str | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
@@ -105,13 +106,13 @@ def evaluate(
         source = {"path": _absolute(images), "labels": _absolute(labels)} if _is_path(images) else None
         job: dict[str, Any] = {
             "images": (source or {"array": images, "labels": labels}) | {"split": split, "count": count},
-            "models": [_named(_model_block(model), name) | _plain(described)],
+            "models": [_named(_model_block(model), name) | _plain(described) | ({"args": args} if args else {})],
             "attacks": [_attack_block(attack.lower(), norm.lower(), eps)],
         }
         name = str(job["models"][0]["name"])
         folder = Folder(out or Path("runs", _file_name(name)))
-        # No file can name a module or an array. Their job stays unnamed, and so never replaces another.
-        if has_file := bool(source) and _is_path(model):
+        # No file can name a module, an array or another object. Such a job stays unnamed, and so replaces no other.
+        if has_file := bool(source) and _is_path(model) and is_writable(args or {}):
             stem = _file_name(f"{Path(weights).stem if weights else name}-{attack}-{norm}".lower())
             job["name"] = _free_name(folder, stem)
         try:
@@ -220,9 +221,7 @@ def _write_job(folder: Folder, name: str, job: Mapping[str, Any]) -> Path | str:
     blocks = {"[images]": job["images"], "[[models]]": job["models"][0], "[[attacks]]": job["attacks"][0]}
     lines = ["# `sweep run FILE --out FOLDER` runs it, and with this file's folder keeps the work that is done."]
     for heading, keys in blocks.items():
-        # These values are written alike in JSON and TOML.
-        given = {key: json.dumps(value, ensure_ascii=False) for key, value in keys.items() if value is not None}
-        lines += ["", heading, *(f"{key} = {value}" for key, value in given.items())]
+        lines += ["", heading, *(f"{key} = {inline_toml(value)}" for key, value in keys.items() if value is not None)]
     body = "\n".join([*lines, ""]).encode()
     folder.write(file := f"{name}.toml", _HEADER.format(zlib.crc32(body)).encode() + body)
     return folder.root / file if isinstance(folder.root, Path) else folder.url(file)

@@ -21,6 +21,7 @@ def evaluate(
     norm: Annotated[str, _option("linf|l2", "The norm of the bounds.")] = "linf",
     attack: Annotated[str, _option("NAME", "Any attack with a bound, such as autoattack.")] = "cascade",
     weights: Annotated[str | None, _option("FILE", "A checkpoint for the model.")] = None,
+    arg: Annotated[list[str] | None, _option("KEY=VALUE", "An argument of the function, as in depth=28.")] = None,
     name: Annotated[str | None, _option("TEXT", "What to call the model, as among several checkpoints.")] = None,
     mean: Annotated[str | None, _option("R,G,B", "Subtracted from [0, 1] pixels before the model.")] = None,
     std: Annotated[str | None, _option("R,G,B", "Divides the result.")] = None,
@@ -45,6 +46,7 @@ def evaluate(
             norm=norm,
             attack=attack,
             weights=weights,
+            args=dict(map(_argument, arg or ())) or None,
             name=name,
             mean=_numbers("--mean", mean, float),
             std=_numbers("--std", std, float),
@@ -63,6 +65,15 @@ def evaluate(
     print(result)
     if result.failed:
         raise typer.Exit(FAILED)
+
+
+def _argument(text: str) -> tuple[str, Any]:
+    from sweep.job.overrides import read_value
+
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (equals and key.isidentifier()):
+        raise InputError(f"--arg: give a name and a value, as in depth=28, not {text!r}")
+    return key, read_value(value)
 
 
 def _numbers(option: str, text: str | None, kind: type) -> list[Any] | None:

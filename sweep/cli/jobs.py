@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Sequence
+from itertools import islice
 
 import polars as pl
 import typer
@@ -31,6 +32,7 @@ from sweep.store.reader import Store
 from sweep.terminal import duration, printable, table
 
 _MOST_ROWS, _ROWS_OF_MANY = 24, 12  # so that a wide grid's summary fits a screen
+_MOST_MATRICES, _MOST_COLUMNS = 2, 10
 _MANY_CELLS = 50_000  # whose summary needs enough memory to be worth a collection first
 
 
@@ -78,9 +80,22 @@ def plan_jobs(names: Sequence[str], out: str | None, overrides: Sequence[str], *
 
 
 def print_figures(store: Store) -> None:
-    """Prints the main table and, where that leaves out an attack's goal or cost, the success rates."""
+    """Prints the main table and, where that leaves out an attack's goal or cost, the success rates.
+
+    A transfer attack also gets its first matrices, if they are narrow enough.
+    """
     answer = Answer(store)
     tables = {} if answer.shows_every_attack else {"Success": overview(answer.results)}
+    if (answer.results["feedback"] == "transfer").any():
+        from sweep.analyses import transfer_matrix  # It imports Matplotlib.
+
+        stored = store.results_by_job.filter(feedback="transfer").collect()
+        matrices = islice(transfer_matrix.exhibits(stored), _MOST_MATRICES)
+        tables |= {
+            each.note.rstrip("."): each.shown
+            for each in matrices
+            if each.shown is not None and each.shown.width <= _MOST_COLUMNS
+        }
     for title, rows in (tables | {TITLE: answer.table.drop("job")}).items():
         if len(shown := to_display(rows if len(rows) <= _MOST_ROWS else rows.head(_ROWS_OF_MANY))):
             print(f"\n{title}:", table(shown.columns, shown.iter_rows()), sep="\n")

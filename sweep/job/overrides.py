@@ -18,10 +18,10 @@ def apply_override(job: dict[str, Any], override: str) -> None:
         if not key or not equals:
             raise InputError("expected key=value, as in images.count=10")
         key = key.replace("[", ".").replace("]", "")
-        _assign(job, key, _value(key, text))
+        _assign(job, key, read_value(text, key))
 
 
-def _value(key: str, text: str) -> Any:
+def read_value(text: str, key: str = "") -> Any:
     """Reads a value as TOML, or else as bare text. A path is made absolute from the working directory."""
     try:
         value = parse_toml(f"value = {text}")["value"]

@@ -39,3 +39,20 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _strings(each)
+
+
+def is_writable(value: Any) -> bool:
+    """Says whether TOML can hold a value as it is."""
+    if isinstance(value, dict):
+        return all(isinstance(key, str) and is_writable(each) for key, each in value.items())
+    return all(map(is_writable, value)) if isinstance(value, list) else isinstance(value, str | int | float)
+
+
+def inline_toml(value: Any) -> str:
+    """Writes a value as TOML, on one line."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{inline_toml(key)} = {inline_toml(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(inline_toml, value))}]"
+    # The others are written alike in JSON and TOML, but for infinity and NaN.
+    return repr(float(value)) if isinstance(value, float) else json.dumps(value, ensure_ascii=False)

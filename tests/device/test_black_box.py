@@ -14,7 +14,7 @@ from sweep.attacks.mga import MgaSettings
 from sweep.attacks.simba import SimbaSettings
 from sweep.attacks.square import SquareSettings
 from sweep.kernels.draws import GOLDEN_RATIO, mix64
-from sweep.kernels.noise import random_signs, random_uniform, random_words
+from sweep.kernels.noise import _words_with_torch, random_signs, random_uniform, random_words, upsampled
 from sweep.testing.harness import (
     DEVICE,
     attack,
@@ -55,10 +55,21 @@ class Plane(nn.Module):
         return 10 * torch.stack([-height, height], dim=1)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_upsampled_noise_is_torchs_bilinear_resize(seed):
+    draws = np.random.default_rng(seed)
+    count, channels, *coarse = [*draws.integers(1, 5, 2).tolist(), *draws.integers(1, 2 + 2 * seed, 2).tolist()]
+    shape = torch.Size([channels, *(side + int(draws.integers(1, 40)) for side in coarse)])
+    noise = torch.from_numpy(draws.normal(size=(count, channels, *coarse))).float()
+    expected = torch.nn.functional.interpolate(noise, shape[1:], mode="bilinear")
+    torch.testing.assert_close(upsampled(noise.to(DEVICE), shape).cpu(), expected)
+
+
 def test_device_noise_is_splitmix_and_has_no_pattern():
     keys, like = mix64(np.arange(300, dtype=np.uint64)), torch.empty(0, device=DEVICE)
     expected = mix64(keys[:, None] + np.arange(5, dtype=np.uint64) * GOLDEN_RATIO)
-    np.testing.assert_array_equal(random_words(keys, 5, like).cpu().numpy().view(np.uint64), expected)
+    for words in (random_words, _words_with_torch):
+        np.testing.assert_array_equal(words(keys, 5, like).cpu().numpy().view(np.uint64), expected)
     signs = random_signs(keys, (3, 17, 31), like).flatten(1).cpu().numpy()
     assert set(np.unique(signs)) == {-1, 1}
     assert np.abs(np.corrcoef(signs) - np.eye(300)).max() < 0.13

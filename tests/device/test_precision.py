@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from sweep.engine import oracle
 from sweep.kernels.backends import Forms
 from sweep.kernels.choosing import Chooser
 from sweep.kernels.execution import Runner
@@ -34,6 +35,7 @@ def both(name, settings, count=24):
 @pytest.mark.parametrize("name", ["square", "simba"])
 def test_screened_scores_lead_to_the_very_same_decisions(name, monkeypatch):
     pretend_reduced_precision(monkeypatch, size=1e-4)
+    monkeypatch.setattr(oracle, "WARM_UP_ROUNDS", 16)
     runner, tasks, exact, auto = both(name, settings_for(name, 150, eps=4 / 255, step=0.02, area=0.3))
     assert [(run.queries, run.stop_reason) for run in auto] == [(run.queries, run.stop_reason) for run in exact]
     won = succeeded(runner, tasks, exact)
@@ -45,9 +47,15 @@ def test_screened_scores_lead_to_the_very_same_decisions(name, monkeypatch):
     }
 
 
+def test_a_short_attack_on_scores_builds_no_second_back_end():
+    runner, _, _, auto = both("square", settings_for("square", 150, eps=1 / 255), count=4)
+    assert max(run.queries for run in auto) == 150 and [*runner.backends] == [("scores", "float32")]
+
+
 @pytest.mark.parametrize("name", ["square", "ea", "mga", "fab"])
 def test_errors_as_large_as_the_differences_keep_an_attack_in_float32(name, monkeypatch):
     pretend_reduced_precision(monkeypatch, size=0.5)
+    monkeypatch.setattr(oracle, "WARM_UP_ROUNDS", 16)
     *_, exact, auto = both(name, settings_for(name, 60, eps=1 / 255), count=4)
     assert {run.precision for run in auto} == {"float32"} and [*map(essence, auto)] == [*map(essence, exact)]
 

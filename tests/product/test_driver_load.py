@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import sweep
-from sweep.driver import clean_images, scheduler
+from sweep.driver import clean_images, executor, scheduler
 from sweep.driver.executor import Executor
 from sweep.driver.head_start import HeadStart
 from sweep.driver.pool import LocalPool
@@ -87,6 +87,13 @@ def test_images_that_skip_the_journal_are_stored_once_even_if_the_driver_dies(fa
 
 def test_a_small_job_never_starts_ray(job, out, monkeypatch):
     monkeypatch.delattr(Executor, "_pool")
+    assert sweep.run(job, out).computed == 6
+
+
+def test_a_large_job_loads_no_model_for_attacks_into_the_driver(job, out, monkeypatch):
+    monkeypatch.setattr(executor, "MOST_TASKS", 5)
+    monkeypatch.delattr(Executor, "_head_start")
+    monkeypatch.setattr(Executor, "_pool", LocalPool("cpu"))
     assert sweep.run(job, out).computed == 6
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 import tomllib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -59,6 +60,24 @@ def test_a_name_is_what_the_tables_call_the_model_and_runs_nothing_again(images)
     first, second = (quick(images, out="both", name=name) for name in (None, "epoch 3"))
     assert second.robustness["model"].to_list() == ["epoch 3"] and second.robust_accuracy == first.robust_accuracy
     assert len(sweep.open("both").all_results.collect()) == 12
+
+
+def shifted(by, options):
+    return torch.nn.Sequential(torch.nn.Hardtanh(0, by / 255), brightness(), torch.nn.Flatten(options["from"]))
+
+
+def test_arguments_reach_the_function_and_the_job_file(images):
+    options = ["--arg", "by=102.5", "--arg", "options={from = 1, 'a b' = [inf, 'é']}", "--workers", "0", "--out", "out"]
+    done = CliRunner().invoke(app, ["evaluate", f"{__file__}:shifted", images, "--attack", "bim", *options])
+    (file,) = Path("out").glob("*.toml")
+    args = {"by": 102.5, "options": {"from": 1, "a b": [float("inf"), "é"]}}
+    assert done.exit_code == 0 and tomllib.loads(file.read_text())["models"][0]["args"] == args
+    assert sweep.run(file, "out", workers=0).computed == 0
+    # Capped below the boundary, it calls every image dark. A tuple has no form in a job file.
+    args = {"by": 99, "options": {"from": 1, "unused": (1, 2)}}
+    capped = evaluate(f"{__file__}:shifted", images, args=args, attack="bim", report=False, workers=0)
+    assert capped.clean_accuracy == 0.5 and capped.job_file is None
+    assert "depth=28" in str(CliRunner().invoke(app, ["evaluate", MODEL, images, "--arg", "28"]).exception)
 
 
 def test_a_second_call_extends_and_keeps_the_users_edits(images, tmp_path):

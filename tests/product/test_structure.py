@@ -32,7 +32,7 @@ MAY_IMPORT = {
     "job": "attacks defenses images models plugins probes store training",
     "planning": "attacks defenses engine images job kernels models probes store training",
     "driver": "analyses attacks defenses engine images job kernels models planning store",
-    "evaluation": "analyses attacks store",
+    "evaluation": "analyses attacks job store",
     "cli": "analyses attacks defenses driver evaluation job kernels models planning probes store training",
 }
 

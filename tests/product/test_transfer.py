@@ -11,6 +11,7 @@ from sweep import InputError
 from sweep.analyses import transfer_matrix
 from sweep.analyses.report import write_report
 from sweep.attacks.mi_fgsm import MiFgsm, MiFgsmSettings, _blurring, _resizing
+from sweep.cli.jobs import print_figures
 from sweep.testing.harness import attack, pictures, runner_for, tasks_for
 from tests.product.jobs import NETS, assert_same_rows, results_of, run
 
@@ -32,7 +33,7 @@ def model(name, scale):
     return {"name": name, "factory": f"{NETS}:convnet", "args": {"scale": scale}}
 
 
-def test_more_models_and_defenses_craft_nothing_again(job, out, tmp_path, crafts):
+def test_more_models_and_defenses_craft_nothing_again(job, out, tmp_path, crafts, capsys):
     job["models"] += [model("second", 2), model("source", 3) | {"helper": True}]
     job["attacks"] = [{"name": "mi_fgsm", "surrogates": [["toy"], ["source"]], "diversity": 0.5}]
     assert len(results_of(job, out)) == 24 and len(crafts) == 12
@@ -46,6 +47,11 @@ def test_more_models_and_defenses_craft_nothing_again(job, out, tmp_path, crafts
         assert len({store.adversarial_image(each).tobytes() for each in own["attack_id"]}) == 1
     assert_same_rows(rows, results_of(job, tmp_path / "at-once"))
     assert run(job, out).computed == 0
+    print_figures(store)
+    header, _, *lines = capsys.readouterr().out.partition("white-box figure:\n")[2].splitlines()
+    own = rows.filter(pl.col("attack_params").str.contains('"toy"'), model="toy", defense="none", status="ok")
+    assert header.split()[:3] == ["crafted", "on", "third"]
+    assert [word for line in lines[:2] for word in line.split() if "*" in word] == [f"{own['success'].mean():.1%}*"]
     # Failing to transfer is no evidence of robustness.
     assert store.robustness.filter(pl.col("robust") > 0).collect().is_empty()
     weak = run(job | {"attacks": [job["attacks"][0] | {"eps": "1/255"}]}, tmp_path / "weak").store.robustness
