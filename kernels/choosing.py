@@ -21,7 +21,7 @@ from sweep.kernels.kept_files import keep
 from sweep.kernels.margins import logit_margin, same_gradients, same_logits, sign_agreement
 from sweep.kernels.memory import is_out_of_memory
 
-_REVISION = 3  # Raise it when the rules below change, so that remembered choices are made again.
+_REVISION = 4  # Raise it when the rules below change, so that remembered choices are made again.
 # The values that differ are for a CPU and for a GPU.
 _CLEAR_WIN = 1.3, 1.05  # Timings are noisy, and a choice that flips would change the last bits of results.
 _NEGLIGIBLE_SECONDS = 5e-5, 1e-6  # for an image. Below it, the engine's own work is what counts
@@ -32,7 +32,8 @@ _WORTH_REDUCING = 1.25
 _LEAST_AGREEMENT = 0.8  # see `sign_agreement`
 _LARGEST_ERROR = 0.15  # of the spread of an image's logits
 _TUNING_SECONDS = 0.03
-_LONG_BATCH_SECONDS = {OPENVINO: 0.05}  # A larger batch has nothing left to spread; for the other forms it is 0.8 s.
+_LARGE_NETWORK_SECONDS = 0.05  # for an image in the plain module
+_LONG_BATCH_SECONDS = {OPENVINO: 0.1}  # A larger batch has nothing left to spread; for the other forms it is 0.8 s.
 _FIELDS = "name", "precision", "batch_size", "seconds_per_image", "error"
 
 log = logging.getLogger(__name__)
@@ -173,7 +174,7 @@ class Chooser:
     @torch.no_grad()
     def _answers(self, backend: Backend, use: Use, count: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         """Gives the made-up images' logits and gradients. A large network gets them singly, to spare it a graph."""
-        is_large = backend.name == OPENVINO and self._plain_seconds > _LONG_BATCH_SECONDS[OPENVINO]
+        is_large = backend.name == OPENVINO and self._plain_seconds > _LARGE_NETWORK_SECONDS
         batches = self._images[:count].split(1 if is_large else self._largest_batch)
         logits, gradients = zip(*(self._call(backend, use)(each.clone()) for each in batches), strict=True)
         return torch.cat(logits), torch.cat(gradients)

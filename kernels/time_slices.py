@@ -3,6 +3,8 @@
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -10,6 +12,22 @@ import torch
 
 class _Abandoned(BaseException):
     """Unwinds the function. It is no Exception, so that the function's own handlers let it pass."""
+
+
+class _Thread(threading.Thread):
+    """Makes one call after another. A new thread for each would leave a new heap of freed memory behind."""
+
+    def __init__(self) -> None:
+        super().__init__(name="sliced-call", daemon=True)
+        self.calls = SimpleQueue[Callable[[], None]]()
+        self.start()
+
+    def run(self) -> None:
+        while True:
+            self.calls.get()()
+
+
+_idle: list[_Thread] = []
 
 
 class SlicedCall:
@@ -20,10 +38,8 @@ class SlicedCall:
         self._error: BaseException | None = None
         self._deadline, self._is_over, self._is_abandoned = 0.0, False, False
         self._resumed, self._paused = threading.Semaphore(0), threading.Semaphore(0)
-        self._thread = threading.Thread(
-            target=self._call, args=(function, device, torch.get_num_threads()), daemon=True
-        )
-        self._thread.start()
+        self._thread = _idle.pop() if _idle and _idle[-1].is_alive() else _Thread()  # A fork leaves none alive.
+        self._thread.calls.put(partial(self._call, function, device, torch.get_num_threads()))
 
     def run(self, deadline: float) -> bool:
         """Lets it work until a checkpoint past the deadline. Says if it has returned, and raises what it raised."""
@@ -47,18 +63,19 @@ class SlicedCall:
         """Ends a call that is paused."""
         self._is_abandoned, self._deadline = True, 0.0
         self._resumed.release()
-        self._thread.join()
+        self._paused.acquire()
 
     def _call(self, function: Callable[[], Any], device: torch.device, threads: int) -> None:
         self._resumed.acquire()
         try:
-            # Each thread has its own device and count of threads.
+            # A thread has its own device and count of threads, and an earlier call may have turned its autograd off.
             torch.set_num_threads(threads)
-            with torch.accelerator.device_index(device.index):
+            with torch.accelerator.device_index(device.index), torch.enable_grad():
                 self.result = function()
         except SystemExit as error:
             self._error = RuntimeError(f"it called exit({error.code})")
         except BaseException as error:
             self._error = error
         self._is_over = True
+        _idle.append(self._thread)
         self._paused.release()

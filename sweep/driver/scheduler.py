@@ -23,6 +23,8 @@ from sweep.errors import InputError
 from sweep.store.writer import Writer
 
 SLICE_SECONDS = 1.0
+_SHORTEST_SLICE = 0.2  # of that
+_LONG_STAGE_SECONDS, _MANY_WORKERS = 50.0, 64  # from either of which slices have their full length
 IDLE_SECONDS = 60.0  # after which a worker that is not needed is stopped
 TURN_SECONDS = 60.0
 _LEAST_ROUNDS_A_TURN = 20
@@ -72,6 +74,7 @@ class Scheduler:
         On Ctrl-C or SIGTERM, saves what is running and raises KeyboardInterrupt.
         """
         self._had_workers_at, self._tasks_a_turn, next_resize = time.monotonic(), 0, 0.0
+        self._began_at = time.monotonic()
         with deferred_interrupts() as interrupted:
             while not interrupted.is_set() and not until():
                 self._queues = [queue for queue in queues if queue]
@@ -162,7 +165,7 @@ class Scheduler:
                 self._release(worker)
             return
         # A lane's first order goes alone, and has no time: it loads the models and asks how many tasks fill a batch.
-        most_orders, seconds = (_ORDERS_IN_FLIGHT, SLICE_SECONDS) if worker.max_in_flight else (1, 0)
+        most_orders, seconds = (_ORDERS_IN_FLIGHT, self._slice_seconds) if worker.max_in_flight else (1, 0)
         while (queue := worker.queue) is not None and len(worker.orders) < most_orders:
             order = Order(queue.lane, seconds, snapshot_seconds=self._snapshot_seconds)
             if queue and self._may_work(worker, queue):
@@ -175,6 +178,12 @@ class Scheduler:
             order.release = self._surplus(worker, queue)
             worker.resident |= set(queue.lane.models)
             self._send(worker, order)
+
+    @property
+    def _slice_seconds(self) -> float:
+        """A worker that runs dry waits two slices for another's tasks, which must be a small share of a short stage."""
+        age, crowd = (time.monotonic() - self._began_at) / _LONG_STAGE_SECONDS, len(self._workers) / _MANY_WORKERS
+        return SLICE_SECONDS * min(1, max(_SHORTEST_SLICE, age, crowd))
 
     def _release(self, worker: WorkerState) -> None:
         """Asks for all of a worker's tasks back, each with a snapshot."""

@@ -57,3 +57,15 @@ def test_adaptive_bim_breaks_each_preprocessor_on_resnet20(cifar_job, out):
     rows = results_of(cifar_job, out).filter("adaptive", status="ok")
     rates = rows.group_by("defense").agg(pl.mean("success"))
     assert len(rates) == 3 and rates["success"].min() >= 0.85
+
+
+def test_the_first_success_of_each_attack_is_kept_as_each_preprocessor_leaves_it(job, out):
+    job["attacks"], job["defenses"] = [{"name": "bim"}, {"name": "pgd"}], [{"name": "bit_squeeze", "bits": 1}]
+    store = run(job, out).store
+    rows = store.results.collect()
+    first = rows.filter("success", defense="none").unique("attack", keep="first", maintain_order=True)["attack_id"]
+    expected = rows.filter(pl.col("attack_id").is_in(first.implode()), defense="bit_squeeze")
+    kept = dict(store.defended_images(rows["task_id"]))
+    assert len(kept) == 2 and kept.keys() == set(expected["task_id"])
+    for task_id, attack_id in expected.select("task_id", "attack_id").iter_rows():
+        assert (kept[task_id] == 255 * (store.adversarial_image(attack_id) > 127)).all()

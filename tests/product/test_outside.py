@@ -138,12 +138,15 @@ def test_a_long_call_is_paused_and_can_be_abandoned_and_nan_fails_one_cell(using
         batcher.waiting += tasks_for(runner, pictures(4), kind.settings(0.2, options=tuple(options.items())))
         return batcher
 
-    batcher, threads = batcher_of("fgsm", calls="1000000000"), threading.active_count()
+    batcher = batcher_of("fgsm", calls="1000000000")
     assert batcher.run(0.05) == [] and batcher.release(2) == {} and batcher.oracle.queries > 0
-    assert len(batcher.release(4)) == 4 and threading.active_count() == threads
+    threads = set(threading.enumerate())
+    assert len(batcher.release(4)) == 4
 
     batcher, ended = batcher_of("fgsm", calls="20"), []
     while len(batcher):
         ended += batcher.run(1e-4)
     assert all(succeeded(batcher.runner, *zip(*ended, strict=True))) and {run.queries for _, run in ended} == {20}
     assert [hasattr(run, "message") for _, run in batcher_of("first_is_nan").run(60)] == [True, False, False, False]
+    # One thread has made all three calls, since each new one would keep a heap of its own.
+    assert len(batcher_of("fgsm").run(60)) == 4 and set(threading.enumerate()) <= threads
