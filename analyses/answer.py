@@ -86,7 +86,11 @@ class Answer:
             )
             columns[name] = percent(pl.when(~pl.any_horizontal("unfinished", "collapsed")).then(f"left {number}"))
         reasons = []
-        for bound in bounds.reverse().gather_every(-(-len(bounds) // _MOST_BOUNDS)).reverse():
+        # Of many bounds it shows evenly spaced ones, down from the largest of each norm.
+        step, norm = -(-len(bounds) // _MOST_BOUNDS), pl.first().str.head(2)
+        for bound in (
+            bounds.to_frame().filter((pl.first().cum_count(reverse=True).over(norm) - 1) % step == 0).to_series()
+        ):
             figure = pl.when("at_most", pl.col("robust") > 0).then(pl.lit("at most ")).otherwise(pl.lit("")) + percent(
                 pl.col("robust") / pl.col("images")
             )
@@ -157,6 +161,7 @@ def _about_many(rows: pl.DataFrame) -> str:
     least, *_, most = [*known.filter(bound=bound).sort("robust", "model").to_dicts()] * 2
     if least["robust"] == most["robust"]:
         has_all = known.filter(bound=bound)["model"].n_unique() == rows["model"].n_unique()
+        most["at_most"] = known.filter(bound=bound)["at_most"].any()
         return (
             f"{text} Within {bound}, robust accuracy is {_robust(most)} for each{' that has a figure' * (not has_all)}."
         )
@@ -173,7 +178,8 @@ def _about_defenses(rows: pl.DataFrame) -> list[str]:
         return []
     best = paired.sort(pl.col("without") - pl.col("robust"), "model", "named", "bound").row(0, named=True)
     if best["robust"] <= best["without"]:
-        return ["No defense raises it, once the attack knows of the defense."]
+        some = " that has a figure" * (len(paired) < len(rows.filter(~UNDEFENDED)))
+        return [f"No defense{some} raises it, once the attack knows of the defense."]
     return [
         f"The largest gain from a defense is {best['named']} on {best['model']}: from "
         f"{best['without'] / best['images']:.1%} to {_robust(best)} within {best['bound']}."

@@ -3,11 +3,18 @@
 import json
 import re
 import textwrap
+import unicodedata
 from functools import partial
 from typing import Any
 
 import polars as pl
 import polars.selectors as cs
+
+
+def _greek_name(letter: str) -> str:
+    name = unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+    return name.capitalize() if letter.isupper() else name
+
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
@@ -20,15 +27,18 @@ _LATEX = {
     "[": "{[}",
     "*": "{*}",
     "\n": " ",
-    "τ": r"$\tau$",
+    # LaTeX has no command for omicron, nor for the capitals that look Latin.
+    **{letter: f"$\\{_greek_name(letter)}$" for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"},
+    **{"ℓ": r"$\ell$", "ϵ": r"$\epsilon$", "ε": r"$\varepsilon$", "µ": r"$\mu$", "₁": "$_1$", "₂": "$_2$"},
     "×": r"$\times$",
     "–": "--",
     "“": "``",
     "”": "''",
     '"': "{\\ttfamily\\char34}",
-    **{"≤": r"$\leq$", "≥": r"$\geq$", "∞": r"$\infty$", "−": "$-$", "±": r"$\pm$", "ρ": r"$\rho$"},
+    **{"≤": r"$\leq$", "≥": r"$\geq$", "∞": r"$\infty$", "−": "$-$", "±": r"$\pm$"},
 }
 _MOST_RESIZED = 300
+_FORMULA = r"^([=+\-@\t\r])"
 _HEADINGS = {
     "l2": "L2",
     "linf": "L∞",
@@ -53,7 +63,8 @@ def to_csv(table: pl.DataFrame) -> str:
         for name, kind in table.schema.items()
         if kind.is_nested()
     ]
-    return table.with_columns(nested).with_columns(cs.string().str.replace(r"^([=+\-@\t\r])", "'$1")).write_csv()
+    safe = table.with_columns(nested).with_columns(cs.string().str.replace(_FORMULA, "'$1"))
+    return safe.rename(lambda name: re.sub(_FORMULA, r"'\1", name)).write_csv()
 
 
 def to_display(table: pl.DataFrame) -> pl.DataFrame:
@@ -66,12 +77,13 @@ def to_display(table: pl.DataFrame) -> pl.DataFrame:
         stem, _, suffix = name.rpartition("_")
         heading = _HEADINGS.get(name) or " ".join(_HEADINGS.get(word, word) for word in name.split("_"))
         is_share = f"{stem}_rate" in table.columns and not stem.endswith(("noise", "learning"))
-        if suffix == "low" and f"{stem}_high" in table.columns:
+        is_interval = table[name].dtype != pl.String and {f"{stem}_low", f"{stem}_high"} <= {*table.columns}
+        if suffix == "low" and is_interval:
             limits = table.select(name, f"{stem}_high").iter_rows()
             heading = f"{stem.replace('_', ' ')}, 95% interval" if "95% interval" in shown else "95% interval"
             form = "{:.0%}".format if is_share else partial(_text, is_share=False)
             shown[heading] = ["–" if low is None else f"{form(low)} to {form(high)}" for low, high in limits]
-        elif suffix != "high" or f"{stem}_low" not in table.columns:
+        elif suffix != "high" or not is_interval:
             shown[heading] = [_text(value, is_share and suffix == "rate") for value in table[name].to_list()]
     return pl.DataFrame(shown, schema=dict.fromkeys(shown, pl.String))
 

@@ -31,7 +31,7 @@ def exhibits(store: Store, found: answer.Answer, near: Distances, papers: Collec
         yield Exhibit("main", answer.TITLE, answer.CAPTION, found.table, chapter="The answer", is_open=True, note=note)
         for exhibit in robust_accuracy.exhibits(store, near.linf, near.l2):
             yield replace(exhibit, chapter="The answer") if exhibit.name in LEADING else exhibit
-    yield from between_jobs.exhibits(stored) if len(store.jobs) > 1 else ()
+    yield from between_jobs.exhibits(stored, store.cells) if len(store.jobs) > 1 else ()
     yield from transfer_matrix.exhibits(stored)
     if len(results):
         yield from _about_success(results, is_wide=is_wide, is_news=not found.shows_every_attack)

@@ -113,7 +113,8 @@ def evaluate(
         folder = Folder(out or Path("runs", _file_name(name)))
         # No file can name a module, an array or another object. Such a job stays unnamed, and so replaces no other.
         if has_file := bool(source) and _is_path(model) and is_writable(args or {}):
-            stem = _file_name(f"{Path(weights).stem if weights else name}-{attack}-{norm}".lower())
+            given = [f"{key}-{value}" for key, value in (args or {}).items()]
+            stem = _file_name("-".join([Path(weights).stem if weights else name, *given, attack, norm]).lower())
             job["name"] = _free_name(folder, stem)
         try:
             summary = sweep.run(job, folder.root, workers=workers, device=device, address=address)

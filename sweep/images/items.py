@@ -1,6 +1,7 @@
 """A torch `Dataset` as a set of images. Its items are images, or pairs of an image and a label."""
 
 import threading
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from sweep.errors import InputError, located
 from sweep.images.arrays import Arrays, as_classes
 from sweep.images.pixels import Picture
 from sweep.images.source import Entry, Source
+
+_REREADS = 20  # A random flip gives the same image half of the time.
 
 
 class Items(Source):
@@ -22,14 +25,17 @@ class Items(Source):
         self._dataset, self._lock = dataset, threading.Lock()
         with located("item 0"):
             first = self._arrays(0)
-            if not np.array_equal(np.asarray(first.load(0)), np.asarray(self.load(0))):
+            if not all(np.array_equal(np.asarray(first.load(0)), np.asarray(self.load(0))) for _ in range(_REREADS)):
                 raise InputError("it differs each time that it is read; take the random transforms out of the Dataset")
-        labels = _labels(dataset) if isinstance(dataset[0], tuple | list) else [None] * len(dataset)
+        has_labels = isinstance(item := dataset[0], tuple | list) and len(item) > 1
+        labels = _labels(dataset) if has_labels else [None] * len(dataset)
         self.entries, self.channels = [Entry(str(row), label) for row, label in enumerate(labels)], first.channels
         while hasattr(dataset, "indices") and hasattr(dataset, "dataset"):  # a Subset
             dataset = dataset.dataset
         names = getattr(dataset, "classes", ()) if getattr(dataset, "target_transform", None) is None else ()
-        self.class_names = tuple(names) if all(isinstance(name, str) for name in names) else ()
+        self.class_names = (
+            tuple(names) if isinstance(names, Collection) and all(isinstance(name, str) for name in names) else ()
+        )
 
     def load(self, index: int) -> Picture:
         return self._arrays(index).load(0)

@@ -1,5 +1,6 @@
 """Applies `--set key=value` to a job before it is checked."""
 
+import ast
 import copy
 from pathlib import Path
 from typing import Any
@@ -22,18 +23,30 @@ def apply_override(job: dict[str, Any], override: str) -> None:
 
 
 def read_value(text: str, key: str = "") -> Any:
-    """Reads a value as TOML, or else as bare text. A path is made absolute from the working directory."""
+    """Reads a value as TOML, as Python, or else as bare text. A path is made absolute from the working directory."""
     try:
         value = parse_toml(f"value = {text}")["value"]
     except InputError:
         if "\\" in text and '"' in text:  # a Windows path in double quotes
             raise InputError(PATH_FIX) from None
-        value = text
-    last = key.rpartition(".")[2]
+        value = _as_python(text)
+    # A factory's arguments mean what their author says, whatever they are called.
+    last = "" if ".args." in key else key.rpartition(".")[2]
     if last in _TEXT_KEYS + _PATH_KEYS and not isinstance(value, str):
         value = text
     names_class_file = key.startswith("models.") and last == "classes" and isinstance(value, str) and value != "folders"
     return str(Path(value).expanduser().absolute()) if value and (last in _PATH_KEYS or names_class_file) else value
+
+
+def _as_python(text: str) -> Any:
+    """Reads `False`, `None`, `.5` or `(1, 2)`. As text, the first would count as true."""
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return text
+    if isinstance(value, tuple) and text.startswith("("):
+        return list(value)
+    return value if isinstance(value, bool | float | list | dict | None) else text
 
 
 def _assign(node: Any, key: str, value: Any) -> None:

@@ -6,12 +6,10 @@ leaves a sound store, and the same command finishes it. The sources are only rea
 
 import hashlib
 import itertools
-import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -19,16 +17,21 @@ import polars as pl
 from sweep.errors import InputError
 from sweep.images.packing import pack_image
 from sweep.store import checksums
+from sweep.store.clashes import refuse_clashing_models, refuse_clashing_weights
 from sweep.store.job_lists import JobList, encode, every_list
 from sweep.store.layout import Layout
 from sweep.store.mending import open_for_writing
 from sweep.store.parts import scan
+from sweep.store.reduced import IMAGE
+from sweep.store.robustness import BREAKS
+from sweep.store.shown import as_shown
 from sweep.store.stored_images import image_ids, read_images
-from sweep.store.tables import TABLES
+from sweep.store.tables import JOB_CELLS, TABLES
 from sweep.store.writer import Writer
 
 Place = str | os.PathLike[str]
 _AT_ONCE = 5000  # attacks, or parts of probes
+_IS_REDUCED = pl.col("precision").fill_null("float32") != "float32"
 
 
 @dataclass(frozen=True)
@@ -40,14 +43,20 @@ class Merged:
     shared: int  # that the store already had
     left_out: int  # that judge another image of an attack than the one in the store
     jobs: dict[str, str]  # each job's name in the source, and its name now
+    other_runs: dict[str, int]  # the jobs that were made for successes which the store's own runs lack, with how many
 
     def __str__(self) -> str:
         lines = [f"{self.source}: {self.rows:,} rows added, and {self.shared:,} were there already"]
         if self.left_out:
             lines.append(
                 f"  {self.left_out:,} rows were left out: both stores ran their attacks, and found different images. "
-                "Running the job again judges the image that was kept"
+                "The store keeps its own, and running the job again judges it wherever a row is missing"
             )
+        lines += [
+            f"  {count:,} attacks succeeded only in the source. They are kept as the job {name!r}, and count against "
+            "every job's robust accuracy"
+            for name, count in self.other_runs.items()
+        ]
         renamed = (
             f"  the job {old!r} is now {new!r}, as another has its name" for old, new in self.jobs.items() if old != new
         )
@@ -62,27 +71,14 @@ def merge(sources: Sequence[Place], into: Place) -> list[Merged]:
             raise InputError(f"{layout.root} is not a store")
         if _resolved(layout) == _resolved(target):
             raise InputError(f"{layout.root} is both a source and --into; leave it out of the sources, to add to it")
-    _refuse_clashing_models([*[target] * target.exists(), *layouts])
+    refuse_clashing_models(stores := [*[target] * target.exists(), *layouts])
+    refuse_clashing_weights(stores)
     with open_for_writing(into)[0] as writer:
         return [_Source(layout, writer).merge() for layout in layouts]
 
 
 def _resolved(layout: Layout) -> Path | str:
     return layout.root.resolve() if isinstance(layout.root, Path) else layout.root
-
-
-def _refuse_clashing_models(layouts: list[Layout]) -> None:
-    """Within a store, a model that behaves otherwise gets another id. Two stores had no way to agree on that."""
-    seen: dict[tuple[Any, ...], tuple[str, Layout]] = {}
-    for layout in layouts:
-        rows = scan(layout, "models").select("model", "behaviour", "model_id", "channels", "height", "width")
-        for name, behaviour, *key in rows.drop_nulls().collect().iter_rows():
-            inference, first = seen.setdefault(tuple(key), (own := json.loads(behaviour)["inference"], layout))
-            if inference != own and first is not layout:
-                raise InputError(
-                    f"the model {name!r} has one id in {first.root} and {layout.root}, but computes differently, so "
-                    "their rows cannot be pooled; run one store's jobs again with --out set to the other"
-                )
 
 
 class _Source:
@@ -93,7 +89,7 @@ class _Source:
         # Lists and rows are read before what they point to, in case a driver is still adding to this store.
         self._lists = {each.notes["name"]: each for each in every_list(layout)}
         self._results = scan(layout, "results").collect()
-        self._names = {name: self._name_for(own) for name, own in self._lists.items()}
+        self._names = {name: self._name_for(name, own.lazy_cells) for name, own in self._lists.items()}
 
     def merge(self) -> Merged:
         # Runs go first. With one whose list is missing, pruning refuses to take the new rows for unwanted.
@@ -110,13 +106,13 @@ class _Source:
         differing = self._differing_attacks().implode()
         kept = new.remove(pl.col("attack_id").is_in(differing))
         self._add_attacks(kept)
+        other_runs = self._add_other_successes(differing)
         same = self._results.remove(pl.col("attack_id").is_in(differing))
         self._add_images("defended_images", same.select("task_id"))
         self._add_probes(differing)
         self._add_lists()
-        return Merged(
-            str(self._layout.root), len(kept), len(self._results) - len(new), len(new) - len(kept), self._names
-        )
+        counts = len(kept), len(same) - len(kept), len(self._results) - len(same)
+        return Merged(str(self._layout.root), *counts, self._names, other_runs)
 
     def _add_rows(self, table: str, keys: list[str]) -> None:
         rows = scan(self._layout, table)
@@ -141,14 +137,54 @@ class _Source:
             {key: _digest(image) for key, image in read_images(layout, "adversarial_images", shared["attack_id"])}
             for layout in (self._layout, self._target)
         )
-        return pl.Series([key for key, digest in mine.items() if theirs[key] != digest], dtype=pl.String)
+        # A run in reduced precision would take the place of the store's own run in float32.
+        stored = scan(self._target, "results").filter(status="ok").select(IMAGE).collect().to_series().implode()
+        twins = self._results.filter(_IS_REDUCED, IMAGE.str.reverse().is_in(stored), ~IMAGE.is_in(stored))["attack_id"]
+        return pl.concat([pl.Series([key for key in mine if theirs[key] != mine[key]], dtype=pl.String), twins])
 
-    def _add_attacks(self, rows: pl.DataFrame) -> None:
+    def _add_other_successes(self, differing: pl.Series) -> dict[str, int]:
+        """Keeps each success that the store's own failure on that cell would hide, in a job of its own."""
+        ids = self._results["task_id"].implode()
+        failures = as_shown(scan(self._target, "results")).filter(~BREAKS, status="ok").collect()
+        twins = failures.filter(_IS_REDUCED, ~pl.col("task_id").is_in(ids))["task_id"].str.reverse().implode()
+        failed = pl.concat([failures["task_id"], failures.remove(_IS_REDUCED)["task_id"].str.reverse()]).implode()
+        is_hidden = (pl.col("attack_id").is_in(differing) & pl.col("task_id").is_in(failed)) | (
+            pl.col("task_id").is_in(twins) & (pl.col("precision_asked") == "auto")
+        )
+        won, jobs = as_shown(self._results.lazy()).filter(BREAKS).select("task_id").collect(), {}
+        for old, own in self._lists.items():
+            cells = pl.concat([pl.DataFrame(schema=JOB_CELLS), own.cells()], how="diagonal")
+            if not len(hidden := cells.join(won, "task_id", "semi").filter(is_hidden)["attack_id"].unique()):
+                continue
+            rows = self._results.filter(pl.col("attack_id").is_in(hidden.implode()))
+            images = {key: _digest(image) for key, image in read_images(self._layout, "adversarial_images", hidden)}
+            # Their ids are taken, so they get new ones from their images.
+            new = {
+                key: hashlib.sha256(key.encode() + images[attack_id]).hexdigest()[:32]
+                for task_id, attack_id in rows.select("task_id", "attack_id").iter_rows()
+                for key in (task_id, attack_id)
+            }
+            self._add_attacks(rows, new)
+            cells = _renamed(cells.filter(pl.col("task_id").is_in(list(new))), new)
+            cells = cells.with_columns(precision_asked=pl.lit(None, pl.String))
+            name = self._name_for(f"{self._names[old]}-other-runs", cells.lazy())
+            notes = {"name": name, "origin": {"named": True}, "count": None, "images": cells["image"].n_unique()}
+            self._writer.add_file(self._target.job(name), encode(cells, own.notes | notes))
+            jobs[name] = len(hidden)
+        return jobs
+
+    def _add_attacks(self, rows: pl.DataFrame, new_ids: Mapping[str, str] = {}) -> None:
+        """Adds those of the rows that the store lacks, with their images and traces, and under any `new_ids`."""
+        old_ids, traces = {new: old for old, new in new_ids.items()}, scan(self._layout, "traces")
+        if new_ids:
+            stored_ids = scan(self._target, "results").select("task_id").collect()
+            rows = _renamed(rows, new_ids).join(stored_ids, "task_id", "anti", maintain_order="left")
+            traces = traces.with_columns(pl.col("attack_id").replace(dict(new_ids)))
         is_stored = pl.col("attack_id").is_in(image_ids(self._target, "adversarial_images")["attack_id"].implode())
         needs_image = (pl.col("status") == "ok").any().over("attack_id") & ~is_stored
         for some in rows.remove(needs_image).iter_slices(_AT_ONCE):
             self._writer.add({"results": some.to_dicts()})
-        rows, traces = rows.filter(needs_image), scan(self._layout, "traces")
+        rows = rows.filter(needs_image)
         for ids in rows.select("attack_id").unique(maintain_order=True).iter_slices(_AT_ONCE):
             results, points = (
                 each.join(ids.lazy(), "attack_id", "semi", maintain_order="left")
@@ -156,7 +192,8 @@ class _Source:
                 .rows_by_key("attack_id", named=True, include_key=True)
                 for each in (rows.lazy(), traces)
             )
-            for key, image in read_images(self._layout, "adversarial_images", ids["attack_id"]):
+            for old, image in read_images(self._layout, "adversarial_images", ids["attack_id"].replace(old_ids)):
+                key = new_ids.get(old, old)
                 stored = [{"attack_id": key, **pack_image(image.transpose(2, 0, 1))}]
                 self._writer.add(
                     {"results": results.pop(key), "traces": points.get(key, []), "adversarial_images": stored}
@@ -179,9 +216,9 @@ class _Source:
             self._writer.add({"measurements": [views.to_dict()], "probe_parts": some.to_dicts()})
             self._writer.flush()
 
-    def _name_for(self, own: JobList) -> str:
+    def _name_for(self, name: str, asked: pl.LazyFrame) -> str:
         """A job keeps its name, unless the store has one of that name which asks for other cells."""
-        name, cells = own.notes["name"], set(own.lazy_cells.select("task_id").collect().to_series())
+        cells = set(asked.select("task_id").collect().to_series())
         for candidate in (name if number == 1 else f"{name}-{number}" for number in itertools.count(1)):
             if self._target.has(file := self._target.job(candidate)):
                 if set(JobList(self._target, file).lazy_cells.select("task_id").collect().to_series()) == cells:
@@ -206,6 +243,11 @@ class _Source:
                 # The job's file is on someone else's machine, so whoever runs a job of this name here continues it.
                 notes = own.notes | {"name": name, "origin": {"named": True}}
                 self._writer.add_file(target.job(name), encode(own.lazy_cells.collect(), notes))
+
+
+def _renamed(cells: pl.DataFrame, new_ids: Mapping[str, str]) -> pl.DataFrame:
+    """Without a `craft_id`, no later run takes such a cell's image for its own."""
+    return cells.with_columns(pl.col("task_id", "attack_id").replace(dict(new_ids)), craft_id=pl.lit(None, pl.String))
 
 
 def _digest(image: np.ndarray) -> bytes:

@@ -10,6 +10,7 @@ import pytest
 import sweep
 from sweep.analyses.answer import Answer
 from sweep.analyses.between_jobs import exhibits
+from sweep.analyses.formats import to_csv, to_display
 from sweep.analyses.labels import short_names
 from tests.product.jobs import NETS, run
 from tests.product.made_up import cell, fooled, store_of
@@ -49,9 +50,34 @@ def test_names_are_shortened_only_while_they_stay_apart():
 
 def test_two_jobs_are_compared_image_by_image(out):
     store = store_of(out, a=attacked("pgd", {1, 2, 3}), b=attacked("square", {3, 4}, range(2, 12), model="n"))
-    counts, images = (each.table for each in exhibits(store.results_by_job.collect()))
+    counts, images = (each.table for each in exhibits(store.results_by_job.collect(), store.cells))
     assert counts.row(0) == ("a: m", "b: n", "L∞ 8/255", 8, 5, 1, 1, 1, 1.0)
     assert images.select("image", "left_by").rows() == [("2", "the second"), ("4", "the first")]
+
+
+def test_an_image_with_an_unfinished_attack_is_not_compared(out):
+    late = [*attacked("square", {0}, range(4)), *(cell(at, attack="square", status=None) for at in range(4, 10))]
+    store = store_of(out, a=attacked("pgd", set(range(10))), b=attacked("bim", set()) + late)
+    counts = next(exhibits(store.results_by_job.collect(), store.cells)).table
+    assert counts.select("images", "only_by_the_second").row(0) == (4, 3)
+
+
+def test_many_bounds_in_one_norm_do_not_push_the_other_norm_out(out):
+    cells = [row for step in range(1, 11) for row in attacked("pgd", {1}, norm="l2", eps=step / 10)]
+    columns = Answer(store_of(out, job=attacked("pgd", {1}) + cells)).table.columns
+    assert [name.removeprefix("worst case, ") for name in columns[4:]] == [
+        "L∞ 8/255",
+        "L2 0.2",
+        "L2 0.4",
+        "L2 0.6",
+        "L2 0.8",
+        "L2 1.0",
+    ]
+
+
+def test_a_label_stays_a_heading_of_text():
+    table = pl.DataFrame({"pgd_low": ["62.5%"], "pgd_high": ["0.0%"], "=1+1": ["1.0%"]})
+    assert to_display(table).row(0) == table.row(0) and to_csv(table).startswith("pgd_low,pgd_high,'=1+1\n")
 
 
 def test_labels_name_attacks_and_defenses_and_change_no_id(job, out):
@@ -76,7 +102,7 @@ def test_a_jobs_probes_get_their_figures_without_the_papers_claims(job, out):
 def test_every_table_and_figure_compiles_within_a_column(job, out):
     job["models"][0]["name"] = r"a_b & 100% #1 $x^2$ \end{table} <~>"
     job["models"].append({"name": "other", "factory": f"{NETS}:convnet", "args": {"scale": 2}})
-    job["attacks"] = [{"name": "bim", "eps": ["2/255", "32/255"], "label": "[Ours]"}]
+    job["attacks"] = [{"name": "bim", "eps": ["2/255", "32/255"], "label": "[Ours] ελΛ ℓ₂"}]
     job["attacks"].append({"name": "simba", "max_queries": 100, "tau": 0.5})
     job["defenses"] = [{"name": "jpeg", "adaptive": [False, True]}]
     folder = sweep.report(run(job, out), paper=[1, 2]).parent

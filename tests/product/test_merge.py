@@ -1,15 +1,19 @@
 """`sweep merge`."""
 
+import itertools
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from polars.testing import assert_frame_equal
 
 import sweep
 from sweep.errors import InputError
 from sweep.store.writer import Writer
-from tests.product.jobs import assert_same_rows, files_in, run
+from tests.product.jobs import assert_same_rows, files_in, labels_by, run, toy_images
+from tests.rough import pretend_reduced_precision
 
 
 def assert_same_store(first, second):
@@ -78,8 +82,51 @@ def test_verdicts_on_another_image_are_left_out_and_a_taken_name_is_changed(jobs
         patch.setattr("sweep.attacks.threat.sign_step", lambda levels, *_: (levels + 1).clamp(max=255))
         run(jobs[1] | {"name": "a"}, tmp_path / "b")
     (merged,) = sweep.merge(tmp_path / "b", into=tmp_path / "a")
-    assert (merged.rows, merged.shared, merged.left_out, merged.jobs) == (12, 6, 6, {"a": "a-2"})
+    assert (merged.rows, merged.shared, merged.left_out, merged.jobs) == (12, 0, 12, {"a": "a-2"})
     assert "now 'a-2'" in str(merged) and run(jobs[1] | {"name": "a-2"}, tmp_path / "a").computed == 6
+
+
+@pytest.mark.parametrize(("mine", "theirs"), [*itertools.product(["float32", "bfloat16"], repeat=2)])
+def test_a_success_outlives_a_merge_with_a_failure_on_its_cell(job, tmp_path, monkeypatch, mine, theirs):
+    def figures():
+        return sweep.open(tmp_path / "mine").robustness.filter(defense="none").collect()["robust"].to_list()
+
+    job |= {"name": "study"}
+    for name, precision in (("theirs", theirs), ("mine", mine)):
+        with monkeypatch.context() as patch:
+            if precision != "float32":
+                pretend_reduced_precision(patch)
+            if name == "mine":
+                patch.setattr("sweep.attacks.threat.sign_step", lambda levels, *_: (levels + 1).clamp(max=255))
+            run(job | {"defenses": [{"name": "jpeg"}] * (name == "mine")}, tmp_path / name)
+    before, source = sweep.open(tmp_path / "mine").results.collect(), sweep.open(tmp_path / "theirs")
+    won = source.results.filter("success").collect()
+    assert figures() == [6] and len(won) > 2
+
+    for _ in range(2):
+        (merged,) = sweep.merge(tmp_path / "theirs", into=tmp_path / "mine")
+        assert merged.other_runs == {"study-2-other-runs": len(won)} and "only in the source" in str(merged)
+        assert figures() == [6 - len(won), 6 - len(won), 0]
+    assert_same_rows(sweep.open(tmp_path / "mine", "study").results.collect(), before)
+    store = sweep.open(tmp_path / "mine", "study-2-other-runs")
+    kept = store.results.collect()
+    for ours, their in zip(kept.sort("image")["attack_id"], won.sort("image")["attack_id"], strict=True):
+        assert (store.adversarial_image(ours) == source.adversarial_image(their)).all()
+    assert set(store.traces.collect()["attack_id"]) == set(kept["attack_id"])
+    assert run(job, tmp_path / "mine").computed == 0 and figures()[0] == 6 - len(won)
+    assert mine != theirs or "study-2-other-runs" in sweep.report(tmp_path / "mine").read_text()
+
+
+def test_one_training_that_ended_at_different_weights_is_refused(job, tmp_path, monkeypatch):
+    job["models"][0] |= {"train": {"epochs": 1}, "check_accuracy": False}
+    np.savez(tmp_path / "train.npz", images=(images := toy_images(20, seed=1)), labels=labels_by(images))
+    job["train_images"] = {"path": str(tmp_path / "train.npz")}
+    run(job, tmp_path / "a"), run(job, tmp_path / "same")
+    monkeypatch.setattr(torch.optim.SGD, "step", lambda _: None)
+    run(job, tmp_path / "b")
+    assert sweep.merge(tmp_path / "same", into=tmp_path / "a")[0].shared == 6
+    with pytest.raises(InputError, match="different weights"):
+        sweep.merge(tmp_path / "b", into=tmp_path / "a")
 
 
 def test_what_cannot_be_merged_is_refused_before_anything_is_written(job, out, tmp_path):

@@ -9,7 +9,9 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 import sweep
 from sweep.cli.catalogue import catalogue_text
 from sweep.errors import InputError
+from sweep.images.items import Items
 from sweep.job.load import load_job
+from sweep.job.overrides import apply_override
 from sweep.methods import Defense, GeneratorAttack, Query
 from sweep.store.export import export_images
 from tests.product.jobs import labels_by, results_of, run, save_picture, toy_images
@@ -45,6 +47,13 @@ class Noisy(TensorDataset):
 def test_a_dataset_that_would_mislead_is_refused(job, out, dataset, words):
     with pytest.raises(InputError, match=words):
         run(job | {"images": {"array": dataset}}, out)
+
+
+def test_a_dataset_may_lack_labels_and_count_its_classes():
+    dataset = TensorDataset(TENSORS.tensors[0])
+    dataset.classes = 4
+    items = Items(dataset)
+    assert [entry.label for entry in items.entries] == [None] * len(dataset) and items.class_names == ()
 
 
 def methods(shade):
@@ -95,3 +104,12 @@ def test_an_override_can_address_all_models_or_a_tag():
     sizes = ["models.all.size=64", "models.trio.size=96", "models.resnet50.size=128"]
     models = {each.name: each.size for each in load_job("paper1", sizes).file.models}
     assert (models["vgg16"], models["bagnet17"], models["resnet50"]) == ([64], [96], [128])
+
+
+def test_an_override_reads_pythons_words_and_leaves_a_factorys_arguments_alone():
+    given = {"weights": "V1", "labels": 10, "group": 4, "flag": False, "none": None, "half": 0.5, "pair": [1, 2]}
+    texts, job = given | {"half": ".5", "pair": "(1, 2)"}, {"models": [{"name": "n"}]}
+    for key, text in texts.items():
+        apply_override(job, f"models.n.args.{key}={text}")
+    apply_override(job, "models.n.name=False")
+    assert job["models"] == [{"name": "False", "args": given}]
