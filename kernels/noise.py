@@ -22,7 +22,8 @@ _EVERY_BYTE = 0x0101010101010101
 def random_words(keys: np.ndarray, count: int, like: torch.Tensor) -> torch.Tensor:
     """[keys, count] of SplitMix64, as int64 because torch lacks arithmetic on uint64."""
     if like.device.type == "cpu":  # NumPy has it, and is twice as fast.
-        return torch.from_numpy(mix64(keys[:, None] + np.arange(count, dtype=np.uint64) * GOLDEN_RATIO).view(np.int64))
+        counters = keys.view(np.uint64)[:, None] + np.arange(count, dtype=np.uint64) * GOLDEN_RATIO
+        return torch.from_numpy(mix64(counters).view(np.int64))
     return _words_with_torch(keys, count, like)
 
 
