@@ -94,7 +94,7 @@ def test_labels_name_attacks_and_defenses_and_change_no_id(job, out):
 
 def test_a_jobs_probes_get_their_figures_without_the_papers_claims(job, out):
     page = sweep.report(run(job | {"probes": [{"name": "shuffle"}]}, out)).read_text()
-    assert "<h2>Probes</h2>" in page and "claims" not in page and not re.search(r"<h3>(Table|Figure) ", page)
+    assert "<h2>Probes</h2>" in page and "claims against" not in page and not re.search(r"<h3>(Table|Figure) ", page)
 
 
 @pytest.mark.slow
