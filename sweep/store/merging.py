@@ -144,6 +144,7 @@ class _Source:
 
     def _add_other_successes(self, differing: pl.Series) -> dict[str, int]:
         """Keeps each success that the store's own failure on that cell would hide, in a job of its own."""
+        # A cell's twin is the same cell in the other precision, whose ids are its own reversed; see `reduced.py`.
         ids = self._results["task_id"].implode()
         failures = as_shown(scan(self._target, "results")).filter(~BREAKS, status="ok").collect()
         twins = failures.filter(_IS_REDUCED, ~pl.col("task_id").is_in(ids))["task_id"].str.reverse().implode()
@@ -246,7 +247,7 @@ class _Source:
 
 
 def _renamed(cells: pl.DataFrame, new_ids: Mapping[str, str]) -> pl.DataFrame:
-    """Without a `craft_id`, no later run takes such a cell's image for its own."""
+    """Gives cells their new ids. They lose their `craft_id`, so that no later run takes their image for its own."""
     return cells.with_columns(pl.col("task_id", "attack_id").replace(dict(new_ids)), craft_id=pl.lit(None, pl.String))
 
 
